@@ -1,0 +1,272 @@
+"""From the user's three tables to checked, sorted records, with every problem in one error."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mcicjm.data.columns import Column, counted
+from mcicjm.data.limits import censoring_note, looks_like_readings, parse_limits
+from mcicjm.data.outcomes import CENSORED, read_results, read_status
+from mcicjm.data.records import TABLES, Records, Roles, Rows, tally
+from mcicjm.data.tables import Table, is_single_precision, open_tables, row_order
+from mcicjm.data.times import ROUNDING, SINGLE_ROUNDING, snap, unit_name
+from mcicjm.errors import DataError, Problems, suggest
+
+
+@dataclass(frozen=True)
+class Options:
+    """The keyword arguments of ``Cohort``, which documents them."""
+
+    id: str = "id"
+    time: str = "time"
+    exit_time: str | None = None
+    entry_time: str | None = None
+    status: str = "status"
+    result: str = "positive"
+    censored: Any = CENSORED
+    codes: Mapping[Any, str] | None = None
+    unit: str | None = None
+    after_exit: str = "refuse"
+    missing_result: str = "refuse"
+    limits: Mapping[str, Mapping[str, Any]] | None = None
+
+    @property
+    def roles(self) -> Roles:
+        exit = self.time if self.exit_time is None else self.exit_time
+        return Roles(self.id, self.time, exit, self.entry_time, self.status, self.result)
+
+
+def check_choice(option: str, value: Any, valid: tuple[str, ...]) -> None:
+    if value not in valid:
+        raise DataError(f"{option}={value!r} is not an option. {suggest(value, valid)}")
+
+
+def check_tables(subjects: Any, measurements: Any, exams: Any, options: Options) -> Records:
+    """Check the tables and sort them."""
+    return _Checker(options).run(dict(zip(TABLES, (subjects, measurements, exams), strict=True)))
+
+
+class _Checker:
+    """Goes on after a problem wherever it can. What could not be read is None."""
+
+    def __init__(self, options: Options) -> None:
+        self.options, self.roles = options, options.roles
+        self.problems = Problems()
+        self.notes: list[str] = []
+        self.rounding = ROUNDING
+        self.exit: np.ndarray | None = None
+        self.status: np.ndarray | None = None
+
+    def run(self, frames: dict[str, Any]) -> Records:
+        options, roles = self.options, self.roles
+        self._check_options()
+        tables = open_tables(
+            roles.id, frames, self._required(), self.problems, optional=[roles.exit, roles.status]
+        )
+        self.notes += [note for table in tables.values() for note in table.notes]
+        subjects = tables.pop("subjects", None)
+        if subjects is not None:
+            self._read_subjects(subjects)
+        read = {name: self._read_rows(table, subjects) for name, table in tables.items()}
+        self.problems.raise_any()
+        assert subjects is not None
+
+        order = subjects.order()
+        visits, exams = (_sorted(read.get(name), order) for name in TABLES[1:])
+        entry = self.entry[order]
+        records = Records(
+            roles=roles,
+            ids=_plain_index(subjects.id.values.iloc[order]),
+            entry=entry,
+            exit=_last_seen(entry, visits, exams) if self.exit is None else self.exit[order],
+            status=None if self.status is None else self.status[order],
+            others=self._others(subjects).iloc[order].reset_index(drop=True).copy(),
+            visits=visits,
+            exams=exams,
+            unit=None if options.unit is None else unit_name(options.unit),
+            limits=parse_limits(options.limits),
+            notes=tuple(self.notes),
+        )
+        return records.noting(*_censoring_notes(records))
+
+    def _check_options(self) -> None:
+        options = self.options
+        with self.problems.collect():
+            check_choice("after_exit", options.after_exit, ("refuse", "drop"))
+        with self.problems.collect():
+            check_choice("missing_result", options.missing_result, ("refuse", "skip"))
+        with self.problems.collect():
+            parse_limits(options.limits)
+        if options.unit is not None:
+            with self.problems.collect():
+                unit_name(options.unit)
+        for table in TABLES:
+            if len(set(names := self.roles.of(table))) < len(names):
+                self.problems.add(
+                    f"One column of {table} is named for two purposes: {names}. Give each its own."
+                )
+
+    def _required(self) -> dict[str, list[tuple[str, str]]]:
+        """A column that the user named must exist, so that a misspelling is not an absence."""
+        options = self.options
+        expects_status = options.status != Options.status or options.codes is not None
+        named = {
+            "exit_time": options.exit_time,
+            "entry_time": options.entry_time,
+            "status": options.status if expects_status else None,
+        }
+        return {
+            "subjects": [(option, name) for option, name in named.items() if name is not None],
+            "measurements": [("time", options.time)],
+            "exams": [("time", options.time), ("result", options.result)],
+        }
+
+    def _others(self, table: Table) -> pd.DataFrame:
+        return table.frame.loc[:, ~table.frame.columns.isin(self.roles.of(table.name))]
+
+    def _times(self, column: Column) -> np.ndarray:
+        times = column.numbers()
+        if is_single_precision(column):
+            self.rounding = SINGLE_ROUNDING
+        with self.problems.collect():
+            column.refuse(np.isnan(times), "is missing", "Give the time, or remove the row.")
+        return times
+
+    def _read_subjects(self, subjects: Table) -> None:
+        roles = self.roles
+        self.entry = np.zeros(len(subjects.frame))
+        with self.problems.collect():
+            _ = subjects.keys
+        if roles.entry is not None:
+            with self.problems.collect():
+                self.entry = self._times(subjects[roles.entry])
+                subjects[roles.entry].refuse(
+                    self.entry < 0, "is negative", "Use 0 for a subject followed from the origin."
+                )
+        if roles.exit in subjects:
+            with self.problems.collect():
+                column = subjects[roles.exit]
+                self.exit = snap(self._times(column), self.entry, self.rounding)
+                column.refuse(
+                    self.exit < self.entry,
+                    f"is before {roles.entry!r}" if roles.entry else "is negative",
+                    "Follow-up cannot end before it starts: correct the time, or remove the subject.",
+                )
+        if roles.status in subjects:
+            if roles.exit not in subjects:
+                self.problems.add(
+                    f"subjects has a status but no column {roles.exit!r} for when follow-up "
+                    f"ended. Name it with exit_time=. {suggest(roles.exit, subjects.frame.columns)}"
+                )
+            with self.problems.collect():
+                options = self.options
+                self.status = read_status(subjects[roles.status], options.censored, options.codes)
+
+    def _read_rows(self, table: Table, subjects: Table | None) -> Rows | None:
+        owners = times = results = None
+        if subjects is not None:
+            with self.problems.collect():
+                owners = table.owners(subjects)
+        with self.problems.collect():
+            times = self._times(table[self.roles.time])
+        keep = np.ones(len(table.frame), dtype=bool)
+        if table.name == "exams":
+            with self.problems.collect():
+                results = read_results(table[self.roles.result])
+                keep &= ~np.isnan(results)
+        if times is not None and owners is not None and self.exit is not None:
+            times = snap(times, self.exit[owners], self.rounding)
+            late = times > self.exit[owners]
+            with self.problems.collect():
+                self._after_exit(table, late & keep, owners)
+            keep &= ~late
+        if results is not None:
+            with self.problems.collect():
+                self._without_result(table, np.isnan(results), owners)
+        if times is not None and table.name == "exams":
+            times = snap(times, 0.0)
+            with self.problems.collect():
+                table[self.roles.time].refuse(
+                    keep & (times < 0),
+                    "is before time 0",
+                    "The hidden event is counted from time 0: remove earlier exams, or move "
+                    "the origin.",
+                )
+        if owners is None or times is None:
+            return None
+        positive = np.zeros_like(keep) if results is None else results == 1
+        rows = Rows(owners, times, positive, self._others(table))
+        return rows if keep.all() else rows.take(keep)
+
+    def _after_exit(self, table: Table, late: np.ndarray, owners: np.ndarray) -> None:
+        if self.options.after_exit != "drop":
+            table[self.roles.time].refuse(
+                late,
+                "is after the end of follow-up",
+                "Check that the tables share one origin and one unit of time. To leave these "
+                'rows out, pass after_exit="drop".',
+            )
+        elif late.any():
+            self.notes.append(
+                f"Dropped {counted(late.sum(), table.name.removesuffix('s'))} after the end of "
+                f"follow-up, from {counted(len(set(owners[late])), 'subject')}."
+            )
+
+    def _without_result(self, exams: Table, empty: np.ndarray, owners: np.ndarray | None) -> None:
+        if self.options.missing_result != "skip":
+            exams[self.roles.result].refuse(
+                empty,
+                "is missing",
+                "An exam with no result is not a negative. To leave such exams out, pass "
+                'missing_result="skip".',
+            )
+        elif empty.any():
+            note = f"Skipped {counted(empty.sum(), 'exam')} with no result"
+            if self.status is not None and owners is not None:
+                note += f", by the subject's status{tally(self.status[owners[empty]])}"
+            self.notes.append(f"{note}.")
+
+
+def _sorted(rows: Rows | None, subject_order: np.ndarray) -> Rows:
+    if rows is None:
+        return Rows.absent()
+    rows = replace(rows, subject=np.argsort(subject_order)[rows.subject])
+    keys = [rows.subject, rows.time, *([rows.positive] if rows.positive.any() else [])]
+    rows = rows.take(row_order(keys, rows.others))
+    return replace(rows, others=rows.others.copy())
+
+
+def _plain_index(ids: pd.Series) -> pd.Index:
+    if isinstance(ids.dtype, pd.CategoricalDtype):
+        ids = ids.astype(ids.cat.categories.dtype)
+    return pd.Index(ids, copy=True)
+
+
+def _last_seen(entry: np.ndarray, visits: Rows, exams: Rows) -> np.ndarray:
+    last = entry.copy()
+    for rows in (visits, exams):
+        np.maximum.at(last, rows.subject, rows.time)
+    return last
+
+
+def _censoring_notes(records: Records) -> list[str]:
+    """Markers named in ``limits=`` must be readable. Any other column may be an unused one."""
+    problems, found = Problems(), {}
+    for name in records.limits:
+        with problems.collect():
+            found[name] = records.readings(name)
+    problems.raise_any()
+    for name in records.names("measurements"):
+        with suppress(DataError):
+            if name not in found and looks_like_readings(records.column("measurements", name)):
+                readings = records.readings(name)
+                # With no exact value it is more likely a grouping, such as "<65" and ">=65".
+                if readings.exact.any():
+                    found[name] = readings
+    return [censoring_note(name, found[name]) for name in found if found[name].censored.any()]

@@ -1,0 +1,209 @@
+"""Reading one column as numbers or as labels, whatever its dtype, and never by guessing."""
+
+from __future__ import annotations
+
+import datetime
+import numbers
+import re
+import unicodedata
+from collections import Counter
+from dataclasses import dataclass
+from decimal import Decimal
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mcicjm.errors import DataError, first_few
+
+NUMBER = r"[+\-\u2212]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?"
+_NUMBER = re.compile(rf"{NUMBER}|[+-]?inf(?:inity)?", re.IGNORECASE)
+_LIMIT = re.compile(rf"[<>≤≥]=?\s*{NUMBER}")
+_COMMA = re.compile(r"[<>≤≥=\s]*[+\-\u2212]?[\d.,]*\d,\d+(?:\.\d+)?(?:[eE][+-]?\d+)?")
+_DATE = re.compile(r"\d{1,4}([-/.])(?:\d{1,2}|[A-Za-z]{3})\1\d{1,4}(?:[ T].*)?")
+# A number with a unit, a currency or grouped digits; but "2a" and "1st" are labels.
+_QUANTITY = re.compile(
+    rf"[$€£'=]\s*{NUMBER}|\d{{1,3}}(?:['\u2019\s]\d{{3}})+(?:\.\d+)?"
+    rf"|{NUMBER}(?:\s*[%$€£]|\s+[^\W\d]\S*|(?!st$|nd$|rd$|th$)[^\W\d]{{2}}\S*)"
+)
+# What astype(str) makes of a gap.
+_GAPS = frozenset({"", "nan", "NaN", "<NA>", "NaT"})
+_WORDS_FOR_GAP = frozenset(
+    {"na", "n/a", "#n/a", "n.a.", "nd", "null", "none", "missing", "unknown", ".", "-", "?"}
+)
+_TRUTH = {"true": 1.0, "false": 0.0}
+_DATE_TYPES = (datetime.date, np.datetime64, pd.Period)
+_DURATION_TYPES = (datetime.timedelta, np.timedelta64)
+
+
+def tidy(cell: Any) -> Any:
+    """Text without padding and in one Unicode form, None for blank text, anything else as it is."""
+    if not isinstance(cell, str):
+        return cell
+    text = unicodedata.normalize("NFC", cell.strip())
+    return None if text in _GAPS else text
+
+
+def number(cell: Any) -> float | None:
+    """The number that a tidy cell holds, or None if it holds something else."""
+    if isinstance(cell, str):
+        if _NUMBER.fullmatch(cell):
+            return float(cell.replace("\u2212", "-"))
+        return _TRUTH.get(cell.lower())
+    if isinstance(cell, _DURATION_TYPES):
+        return None
+    return float(cell) if isinstance(cell, numbers.Real | Decimal | np.bool_) else None
+
+
+@dataclass(frozen=True, eq=False)
+class Column:
+    """A column of a user's table, with the id of each row so that an error can point to it."""
+
+    table: str
+    name: str
+    values: pd.Series
+    ids: np.ndarray
+
+    def __str__(self) -> str:
+        return f"{self.table}[{self.name!r}]"
+
+    def error(self, rows: np.ndarray, problem: str, remedy: str) -> DataError:
+        """The error for a problem in the rows marked True."""
+        count = counted(int(rows.sum()), "row")
+        return DataError(f"{self} {problem}, in {count} (id {first_few(self.ids[rows])}). {remedy}")
+
+    def refuse(self, rows: np.ndarray, problem: str, remedy: str) -> None:
+        """Raise that error if any row is marked."""
+        if rows.any():
+            raise self.error(rows, problem, remedy)
+
+    @property
+    def is_numeric(self) -> bool:
+        return self.values.dtype.kind in "biuf"
+
+    @cached_property
+    def _distinct(self) -> tuple[np.ndarray, list[Any]]:
+        try:
+            codes, distinct = pd.factorize(self.values)
+        except (TypeError, NotImplementedError):
+            raise DataError(
+                f"{self} holds lists or other containers. Give one number or label per cell."
+            ) from None
+        cells = [tidy(cell) for cell in distinct.tolist()]
+        kept = np.array([cell is not None for cell in cells], dtype=bool)
+        recoded = np.append(np.where(kept, np.cumsum(kept) - 1, -1), -1)
+        return recoded[codes], [cell for cell in cells if cell is not None]
+
+    @property
+    def cells(self) -> list[Any]:
+        """The distinct cells, tidied, without gaps. Reading these and not the rows is quick."""
+        return self._distinct[1]
+
+    @property
+    def missing(self) -> np.ndarray:
+        return self._distinct[0] < 0
+
+    def spread(self, per_cell: Any, gap: Any, dtype: Any) -> np.ndarray:
+        """One value per row, from one value per distinct cell and one for the gaps."""
+        return np.array([*per_cell, gap], dtype=dtype)[self._distinct[0]]
+
+    def numbers(self, *, infinite: bool = False) -> np.ndarray:
+        """A new float array, with NaN for the gaps."""
+        if self.is_numeric:
+            values = self.values.to_numpy(dtype=float, na_value=np.nan, copy=True)
+        else:
+            parsed = [number(cell) for cell in self.cells]
+            self.refuse_unread([value is None for value in parsed])
+            values = self.spread(parsed, np.nan, float)
+        if not infinite:
+            self.refuse(np.isinf(values), "is infinite", "Correct the value, or set it to NaN.")
+        return values
+
+    def numbers_or_labels(self) -> pd.Series:
+        """Floats, or a Categorical of text when the column is plainly one of labels."""
+        if self.is_numeric or not self._holds_labels():
+            return pd.Series(self.numbers(), name=self.name)
+        labels = [str(cell) for cell in self.cells]
+        used = set(labels)
+        spellings = Counter(label.casefold() for label in used)
+        clash = [spellings[label.casefold()] > 1 for label in labels]
+        self.refuse(
+            self.spread(clash, False, bool),
+            "has labels that differ only by case: "
+            + first_few(sorted(label for label in used if spellings[label.casefold()] > 1)),
+            "Spell each one way, for example with .str.lower().",
+        )
+        declared = [str(cell) for cell in self._declared() if str(cell) in used]
+        place = {label: i for i, label in enumerate(dict.fromkeys(declared or sorted(used)))}
+        codes = self.spread([place[label] for label in labels], -1, np.int64)
+        return pd.Series(pd.Categorical.from_codes(codes, list(place)), name=self.name)
+
+    def refuse_unread(self, unread: list[bool]) -> None:
+        """Refuse the distinct cells marked True as not being numbers, with the likely remedy."""
+        cells = [cell for cell, bad in zip(self.cells, unread, strict=True) if bad]
+        if cells:
+            problem, remedy = _why_not_numbers(cells)
+            rows = self.spread(unread, False, bool)
+            raise self.error(rows, f"{problem}: {first_few(cells, 3)}", remedy)
+
+    def _declared(self) -> list[Any]:
+        """The categories of a Categorical, in the user's order."""
+        if not isinstance(self.values.dtype, pd.CategoricalDtype):
+            return []
+        return [cell for cell in map(tidy, self.values.cat.categories) if cell is not None]
+
+    def _holds_labels(self) -> bool:
+        if any(isinstance(cell, _DATE_TYPES + _DURATION_TYPES) for cell in self.cells):
+            return False
+        # No reader makes an ordered Categorical by accident, so it is the way to insist.
+        if self._declared() and self.values.cat.ordered:
+            return any(number(cell) is None for cell in self._declared())
+        words = [str(cell) for cell in self.cells if number(cell) is None]
+        if len(words) < len(self.cells) and all(
+            word.lower() in _WORDS_FOR_GAP or _LIMIT.fullmatch(word) for word in words
+        ):
+            return False
+        numeric = [
+            number(cell) is not None
+            or any(form.fullmatch(str(cell)) for form in (_COMMA, _DATE, _QUANTITY))
+            for cell in self.cells
+        ]
+        in_rows = self.spread(numeric, False, bool)[~self.missing]
+        return bool(words) and max(np.mean(numeric), in_rows.mean()) < 0.5
+
+
+def _why_not_numbers(cells: list[Any]) -> tuple[str, str]:
+    def found(form: re.Pattern[str]) -> bool:
+        return any(isinstance(cell, str) and form.fullmatch(cell) for cell in cells)
+
+    from_dates = "Cohort.from_dates derives times from dates; a covariate must be a number."
+    if any(isinstance(cell, _DATE_TYPES) for cell in cells):
+        return "holds dates", from_dates
+    if any(isinstance(cell, _DURATION_TYPES) for cell in cells):
+        return "holds durations", "Make them numbers, as in column / pd.Timedelta(days=365.25)."
+    if found(_DATE):
+        return "holds dates as text", f"Convert them with pd.to_datetime. {from_dates}"
+    if found(_COMMA):
+        return (
+            "has commas in its numbers",
+            'Read the file with pd.read_csv(..., decimal=","), or with thousands="," if the '
+            "commas separate thousands.",
+        )
+    if found(_LIMIT):
+        return (
+            "has values that are not plain numbers",
+            "A value beyond an assay limit can be used only in a marker. In a time or a "
+            "covariate, replace it with a number or NaN.",
+        )
+    return (
+        "has values that are not numbers",
+        "Remove units and other text, and make gaps NaN, as with pd.read_csv(..., na_values=). "
+        "If a covariate really holds labels, say so with pd.Categorical(..., ordered=True).",
+    )
+
+
+def counted(count: int, noun: str) -> str:
+    """``1 exam``, ``1,200 exams``."""
+    plural = noun + ("es" if noun.endswith("s") else "s")
+    return f"{count:,} {noun if count == 1 else plural}"

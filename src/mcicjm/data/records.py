@@ -1,0 +1,241 @@
+"""What a cohort holds once it is checked, and the ways of cutting it down."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+
+from mcicjm.data.columns import Column, counted
+from mcicjm.data.limits import Limits, Readings, read_marker
+from mcicjm.data.outcomes import CENSORED
+from mcicjm.data.tables import pick
+from mcicjm.data.times import DAYS_IN, snap
+from mcicjm.errors import DataError, first_few, suggest
+
+TABLES = ("subjects", "measurements", "exams")
+
+
+@dataclass(frozen=True)
+class Roles:
+    """The names of the columns that have a fixed meaning."""
+
+    id: str
+    time: str
+    exit: str
+    entry: str | None
+    status: str
+    result: str
+
+    def of(self, table: str) -> list[str]:
+        """Those that the table holds."""
+        return {
+            "subjects": [self.id, *([self.entry] if self.entry else []), self.exit, self.status],
+            "measurements": [self.id, self.time],
+            "exams": [self.id, self.time, self.result],
+        }[table]
+
+    def reserved(self, table: str) -> set[str]:
+        """Those that are no covariate or marker of the table, even if repeated in it."""
+        return {self.time, *self.of("subjects"), *self.of(table)}
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """Visits or exams, sorted by subject and time. Visits are never positive."""
+
+    subject: np.ndarray
+    time: np.ndarray
+    positive: np.ndarray
+    others: pd.DataFrame
+    given: bool = True
+
+    @classmethod
+    def absent(cls) -> Rows:
+        return cls(np.empty(0, np.int64), np.empty(0), np.empty(0, bool), pd.DataFrame(), False)
+
+    def __len__(self) -> int:
+        return len(self.time)
+
+    def take(self, rows: np.ndarray) -> Rows:
+        """The rows given by position or by a mask."""
+        others = self.others.iloc[rows].reset_index(drop=True)
+        return Rows(self.subject[rows], self.time[rows], self.positive[rows], others, self.given)
+
+    def of_subjects(self, positions: np.ndarray) -> Rows:
+        start = np.searchsorted(self.subject, positions, side="left")
+        count = np.searchsorted(self.subject, positions, side="right") - start
+        rows = np.arange(count.sum()) + np.repeat(start - (np.cumsum(count) - count), count)
+        return replace(self.take(rows), subject=np.repeat(np.arange(len(positions)), count))
+
+    def up_to(self, end: np.ndarray) -> Rows:
+        """The rows at or before each subject's end."""
+        time = snap(self.time, end[self.subject])
+        return replace(self, time=time).take(time <= end[self.subject])
+
+
+@dataclass(frozen=True, eq=False)
+class Records:
+    """The contents of a cohort. ``others`` holds the subjects' remaining columns, unread."""
+
+    roles: Roles
+    ids: pd.Index
+    entry: np.ndarray
+    exit: np.ndarray
+    status: np.ndarray | None
+    others: pd.DataFrame
+    visits: Rows
+    exams: Rows
+    unit: str | None
+    limits: Mapping[str, Limits]
+    notes: tuple[str, ...] = ()
+    origin: np.ndarray | None = None
+
+    def noting(self, *notes: str) -> Records:
+        return replace(self, notes=self.notes + notes)
+
+    def frame(self, table: str) -> pd.DataFrame:
+        """The columns of a table that have no fixed meaning."""
+        if table not in TABLES:
+            raise DataError(f"There is no table {table!r}. {suggest(table, TABLES)}")
+        return self.others if table == "subjects" else self._rows(table).others
+
+    def _rows(self, table: str) -> Rows:
+        return self.visits if table == "measurements" else self.exams
+
+    def names(self, table: str) -> list[str]:
+        columns = dict.fromkeys(self.frame(table).columns)
+        return [name for name in columns if name not in self.roles.reserved(table)]
+
+    def column(self, table: str, name: str) -> Column:
+        frame, ids = self.frame(table), self.ids.to_numpy()
+        owners = ids if table == "subjects" else ids[self._rows(table).subject]
+        return pick(table, frame, name, owners)
+
+    def readings(self, name: str) -> Readings:
+        limits = self.limits.get(name, Limits())
+        return read_marker(name, limits, lambda column: self.column("measurements", column))
+
+    def tidy(self, table: str) -> pd.DataFrame | None:
+        """A new frame under the user's column names, or None for a table that was not given."""
+        if table == "subjects":
+            entry = [self.entry] if self.roles.entry else []
+            arrays = [self.ids, *entry, self.exit, self.status]
+        elif (rows := self._rows(table)).given:
+            arrays = [self.ids.take(rows.subject), rows.time, rows.positive]
+        else:
+            return None
+        named = zip(self.roles.of(table), arrays, strict=False)
+        fixed = pd.DataFrame({name: array for name, array in named if array is not None})
+        return pd.concat([fixed, self.frame(table)], axis=1).copy()
+
+    def take(self, positions: np.ndarray) -> Records:
+        return replace(
+            self,
+            ids=self.ids.take(positions),
+            entry=self.entry[positions],
+            exit=self.exit[positions],
+            status=None if self.status is None else self.status[positions],
+            origin=None if self.origin is None else self.origin[positions],
+            others=self.others.iloc[positions].reset_index(drop=True),
+            visits=self.visits.of_subjects(positions),
+            exams=self.exams.of_subjects(positions),
+        )
+
+    def with_outcome(self, exit: np.ndarray, status: np.ndarray | None) -> Records:
+        exit = snap(exit, self.entry)
+        if (early := exit < self.entry).any():
+            raise DataError(
+                f"Follow-up would end before it starts for id {first_few(self.ids[early])}. "
+                "Subjects whose event came before their entry were never at risk: remove them."
+            )
+        visits, exams = self.visits.up_to(exit), self.exams.up_to(exit)
+        return replace(self, exit=exit, status=status, visits=visits, exams=exams)
+
+    def rows_lost(self, cut: Records) -> str:
+        visits, exams = len(self.visits) - len(cut.visits), len(self.exams) - len(cut.exams)
+        return f"{counted(visits, 'measurement')} and {counted(exams, 'exam')}"
+
+    def noting_cut(self, cut: Records, where: str) -> Records:
+        """``cut``, with a note of the rows that it lacks, if any."""
+        if len(cut.visits) + len(cut.exams) == len(self.visits) + len(self.exams):
+            return cut
+        return cut.noting(f"Cut {self.rows_lost(cut)} after {where}.")
+
+    def until(self, landmark: np.ndarray) -> Records:
+        goes_on = snap(self.exit, landmark) > landmark
+        exit = np.where(goes_on, landmark, self.exit)
+        status = None if self.status is None else np.where(goes_on, CENSORED, self.status)
+        entered = replace(self, entry=np.minimum(self.entry, exit))
+        return self.noting_cut(entered.with_outcome(exit, status), "the landmark")
+
+    def stop_at_first_positive(self, event: str) -> Records:
+        positives = np.flatnonzero(self.exams.positive)
+        found, first = np.unique(self.exams.subject[positives], return_index=True)
+        last_row = np.full(len(self.ids), len(self.exams))
+        last_row[found] = positives[first]
+        exit = self.exit.copy()
+        exit[found] = self.exams.time[positives[first]]
+
+        before = [CENSORED] * len(exit) if self.status is None else self.status
+        status = np.array(
+            [event if x.casefold() == event.casefold() else x for x in before], object
+        )
+        replaced = status[found] != event
+        replaced_labels = status[found][replaced]
+        status[found] = event
+
+        # By row and not by time, so that a second positive at the same time goes too.
+        exams = self.exams.take(np.arange(len(self.exams)) <= last_row[self.exams.subject])
+        cut = replace(self, exams=exams).with_outcome(exit, status)
+        repeated = np.bincount(self.exams.subject[positives], minlength=len(exit))[found] > 1
+        changed = replaced | repeated | (exit[found] < self.exit[found])
+        if not changed.any():
+            return cut
+        return cut.noting(
+            f"Stopped {counted(int(changed.sum()), 'subject')} at the first positive exam: cut "
+            f"{self.rows_lost(cut)}, and replaced {counted(len(replaced_labels), 'status')} "
+            f"with {event!r}{tally(replaced_labels)}."
+        )
+
+    def in_unit(self, unit: str) -> Records:
+        if self.unit is None:
+            raise DataError(
+                f"The cohort's times cannot be converted to {unit}, because their unit was not "
+                "stated. Give it as Cohort(..., unit=)."
+            )
+        if unit == self.unit:
+            return self
+        old, new = DAYS_IN[self.unit], DAYS_IN[unit]
+        return replace(
+            self,
+            unit=unit,
+            entry=self.entry * old / new,
+            exit=self.exit * old / new,
+            visits=replace(self.visits, time=self.visits.time * old / new),
+            exams=replace(self.exams, time=self.exams.time * old / new),
+        )
+
+    def with_column(self, table: str, name: str, values: object) -> Records:
+        frame = self.frame(table).copy()
+        if name in self.roles.reserved(table):
+            raise DataError(f"{name!r} has a fixed meaning in {table}. Choose another name.")
+        if np.shape(values) != (len(frame),):  # type: ignore[arg-type]
+            raise DataError(f"{table}[{name!r}] needs {len(frame)} values, one for each row.")
+        frame[name] = pd.Series(values).reset_index(drop=True).copy()
+        if table == "subjects":
+            return replace(self, others=frame)
+        rows = replace(self._rows(table), others=frame)
+        if table == "exams":
+            return replace(self, exams=rows)
+        limits = {marker: given for marker, given in self.limits.items() if marker != name}
+        return replace(self, visits=rows, limits=limits)
+
+
+def tally(labels: np.ndarray) -> str:
+    """How often each label occurs, in parentheses after a space; nothing if there are none."""
+    counts = zip(*np.unique(labels, return_counts=True), strict=True)
+    text = ", ".join(f"{label}: {count:,}" for label, count in counts)
+    return f" ({text})" if text else ""
