@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from mcicjm.data.columns import Column, counted
-from mcicjm.data.limits import censoring_note, looks_like_readings, parse_limits
+from mcicjm.data.limits import Limits, censoring_note, could_be_readings, parse_limits, read_marker
 from mcicjm.data.outcomes import CENSORED, read_results, read_status
 from mcicjm.data.records import TABLES, Records, Roles, Rows, tally
 from mcicjm.data.tables import Table, is_single_precision, open_tables, row_order
@@ -60,6 +60,7 @@ class _Checker:
         self.problems = Problems()
         self.notes: list[str] = []
         self.rounding = ROUNDING
+        self.limits: dict[str, Limits] = {}
         self.exit: np.ndarray | None = None
         self.status: np.ndarray | None = None
 
@@ -74,6 +75,12 @@ class _Checker:
         if subjects is not None:
             self._read_subjects(subjects)
         read = {name: self._read_rows(table, subjects) for name, table in tables.items()}
+        for name, limits in self.limits.items():
+            with self.problems.collect():
+                if frames["measurements"] is None:
+                    raise DataError("limits= needs the measurements table, which has the markers.")
+                if "measurements" in tables:
+                    read_marker(name, limits, tables["measurements"].__getitem__)
         self.problems.raise_any()
         assert subjects is not None
 
@@ -90,7 +97,7 @@ class _Checker:
             visits=visits,
             exams=exams,
             unit=None if options.unit is None else unit_name(options.unit),
-            limits=parse_limits(options.limits),
+            limits=self.limits,
             notes=tuple(self.notes),
         )
         return records.noting(*_censoring_notes(records))
@@ -102,7 +109,7 @@ class _Checker:
         with self.problems.collect():
             check_choice("missing_result", options.missing_result, ("refuse", "skip"))
         with self.problems.collect():
-            parse_limits(options.limits)
+            self.limits = parse_limits(options.limits)
         if options.unit is not None:
             with self.problems.collect():
                 unit_name(options.unit)
@@ -156,7 +163,7 @@ class _Checker:
                 column.refuse(
                     self.exit < self.entry,
                     f"is before {roles.entry!r}" if roles.entry else "is negative",
-                    "Follow-up cannot end before it starts: correct the time, or remove the subject.",
+                    "Follow-up cannot end before it starts. Correct the time or remove the row.",
                 )
         if roles.status in subjects:
             if roles.exit not in subjects:
@@ -256,17 +263,14 @@ def _last_seen(entry: np.ndarray, visits: Rows, exams: Rows) -> np.ndarray:
 
 
 def _censoring_notes(records: Records) -> list[str]:
-    """Markers named in ``limits=`` must be readable. Any other column may be an unused one."""
-    problems, found = Problems(), {}
-    for name in records.limits:
-        with problems.collect():
-            found[name] = records.readings(name)
-    problems.raise_any()
+    notes = []
     for name in records.names("measurements"):
+        declared = name in records.limits
+        # A column that cannot be read may be one that no model uses.
         with suppress(DataError):
-            if name not in found and looks_like_readings(records.column("measurements", name)):
+            if declared or could_be_readings(records.column("measurements", name)):
                 readings = records.readings(name)
                 # With no exact value it is more likely a grouping, such as "<65" and ">=65".
-                if readings.exact.any():
-                    found[name] = readings
-    return [censoring_note(name, found[name]) for name in found if found[name].censored.any()]
+                if readings.censored.any() and (declared or readings.exact.any()):
+                    notes.append(censoring_note(name, readings))
+    return notes

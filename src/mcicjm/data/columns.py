@@ -39,6 +39,8 @@ _DURATION_TYPES = (datetime.timedelta, np.timedelta64)
 
 def tidy(cell: Any) -> Any:
     """Text without padding and in one Unicode form, None for blank text, anything else as it is."""
+    if isinstance(cell, bytes):  # as pd.read_sas gives text
+        cell = cell.decode(errors="backslashreplace")
     if not isinstance(cell, str):
         return cell
     text = unicodedata.normalize("NFC", cell.strip())
@@ -164,13 +166,14 @@ class Column:
             word.lower() in _WORDS_FOR_GAP or _LIMIT.fullmatch(word) for word in words
         ):
             return False
+        # Without plain numbers beside them, "<65" and ">=65" are the names of groups.
+        forms = [_COMMA, _DATE, _QUANTITY] + [_LIMIT] * (len(words) < len(self.cells))
         numeric = [
-            number(cell) is not None
-            or any(form.fullmatch(str(cell)) for form in (_COMMA, _DATE, _QUANTITY))
+            number(cell) is not None or any(form.fullmatch(str(cell)) for form in forms)
             for cell in self.cells
         ]
         in_rows = self.spread(numeric, False, bool)[~self.missing]
-        return bool(words) and max(np.mean(numeric), in_rows.mean()) < 0.5
+        return bool(words and max(np.mean(numeric), in_rows.mean()) < 0.5)
 
 
 def _why_not_numbers(cells: list[Any]) -> tuple[str, str]:
@@ -203,7 +206,7 @@ def _why_not_numbers(cells: list[Any]) -> tuple[str, str]:
     )
 
 
-def counted(count: int, noun: str) -> str:
+def counted(count: int | np.integer, noun: str) -> str:
     """``1 exam``, ``1,200 exams``."""
     plural = noun + ("es" if noun.endswith("s") else "s")
     return f"{count:,} {noun if count == 1 else plural}"

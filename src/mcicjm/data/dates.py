@@ -129,13 +129,13 @@ def records_from_dates(frames: Mapping[str, Any], dates: Dates, options: Options
         # Whoever entered before the origin was under observation from the origin on.
         derived[ENTRY_TIME] = np.maximum(days[dates.entry] - origin, 0) / per_unit
         options = replace(options, entry_time=ENTRY_TIME)
-    timed = {"subjects": _with_columns(subjects, derived, notes)}
+    timed = {"subjects": _restated(subjects, list(days), derived, notes)}
     for name, table in tables.items():
         owner = owners[name]
         times = {options.time: (row_days[name] - origin[owner]) / per_unit}
         # A row after last_seen contradicts it, and is left for after_exit= to decide.
         cut = (row_days[name] > end[owner]) & (status != CENSORED)[owner]
-        timed[name] = _with_columns(table, times, notes)[~cut]
+        timed[name] = _restated(table, [dates.date], times, notes)[~cut]
         if cut.any():
             notes.append(
                 f"Cut {counted(cut.sum(), name.removesuffix('s'))} after the event that ended "
@@ -217,7 +217,10 @@ def _outcome(
     return end, status
 
 
-def _with_columns(table: Table, columns: dict[str, np.ndarray], notes: list[str]) -> pd.DataFrame:
-    taken = [name for name in columns if name in table]
+def _restated(
+    table: Table, dates: list[str], derived: dict[str, np.ndarray], notes: list[str]
+) -> pd.DataFrame:
+    """The table with the derived columns in place of its dates."""
+    taken = [name for name in derived if name in table and name not in dates]
     notes += [f"Replaced {table.name}[{name!r}] with what the dates give." for name in taken]
-    return table.frame.drop(columns=taken).assign(**columns)
+    return table.frame.drop(columns=dates + taken).assign(**derived)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -98,9 +98,10 @@ def _bounds(cell: Any) -> tuple[float, float] | None:
     return None
 
 
-def looks_like_readings(column: Column) -> bool:
-    """Whether a column of text could be a marker's. It stops at the first cell that cannot."""
-    return column.values.dtype.kind in "OU" and all(map(_bounds, column.cells))
+def could_be_readings(column: Column) -> bool:
+    """Whether a column is text that starts like a marker's, which spares reading free text."""
+    start = replace(column, values=column.values.iloc[:100])
+    return column.values.dtype.kind in "OU" and all(map(_bounds, start.cells))
 
 
 def _as_written(marker: Column) -> tuple[np.ndarray, np.ndarray]:

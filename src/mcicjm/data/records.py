@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from mcicjm.data.columns import Column, counted
 from mcicjm.data.limits import Limits, Readings, read_marker
@@ -218,11 +219,11 @@ class Records:
             exams=replace(self.exams, time=self.exams.time * old / new),
         )
 
-    def with_column(self, table: str, name: str, values: object) -> Records:
+    def with_column(self, table: str, name: str, values: ArrayLike) -> Records:
         frame = self.frame(table).copy()
         if name in self.roles.reserved(table):
             raise DataError(f"{name!r} has a fixed meaning in {table}. Choose another name.")
-        if np.shape(values) != (len(frame),):  # type: ignore[arg-type]
+        if np.shape(values) != (len(frame),):
             raise DataError(f"{table}[{name!r}] needs {len(frame)} values, one for each row.")
         frame[name] = pd.Series(values).reset_index(drop=True).copy()
         if table == "subjects":
