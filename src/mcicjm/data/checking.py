@@ -67,9 +67,7 @@ class _Checker:
     def run(self, frames: dict[str, Any]) -> Records:
         options, roles = self.options, self.roles
         self._check_options()
-        tables = open_tables(
-            roles.id, frames, self._required(), self.problems, optional=[roles.exit, roles.status]
-        )
+        tables = open_tables(roles.id, frames, self._required(), self.problems, roles.outcome)
         self.notes += [note for table in tables.values() for note in table.notes]
         subjects = tables.pop("subjects", None)
         if subjects is not None:

@@ -42,8 +42,8 @@ def tidy(cell: Any) -> Any:
     if isinstance(cell, bytes):  # as pd.read_sas gives text
         cell = cell.decode(errors="backslashreplace")
     if not isinstance(cell, str):
-        return cell
-    text = unicodedata.normalize("NFC", cell.strip())
+        return None if cell is pd.NA else cell
+    text = unicodedata.normalize("NFC", cell.rstrip("\0").strip())
     return None if text in _GAPS else text
 
 
@@ -119,7 +119,7 @@ class Column:
             self.refuse_unread([value is None for value in parsed])
             values = self.spread(parsed, np.nan, float)
         if not infinite:
-            self.refuse(np.isinf(values), "is infinite", "Correct the value, or set it to NaN.")
+            self.refuse(np.isinf(values), "is infinite", "Check for a division by 0 or a log of 0.")
         return values
 
     def numbers_or_labels(self) -> pd.Series:

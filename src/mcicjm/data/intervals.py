@@ -22,7 +22,7 @@ def records_from_intervals(
     """A negative exam at each left end above 0, and a positive one at each finite right end."""
     roles, event = options.roles, event_name(event)
     required = [("left", left), ("right", right)]
-    table = Table.open("subjects", subjects, roles.id, required, [roles.exit, roles.status])
+    table = Table.open("subjects", subjects, roles.id, required, roles.outcome)
     start, end = _ends(table, left, right)
     negative, positive = start > 0, np.isfinite(end)
     exams = pd.DataFrame(

@@ -87,7 +87,7 @@ def _decoded(column: Column, codes: Any, censoring: set[float | str]) -> list[st
 def _from_indicator(column: Column, censoring: set[float | str]) -> list[str]:
     stated = {_YES_NO[key] for key in censoring if key in _YES_NO}
     # In CDISC's CNSR a 1 means censored; in many columns called "cens" it means the event.
-    if not stated and str(column.name).lower().startswith(("cens", "cnsr")):
+    if not stated and str(column.name).lower().startswith(("cens", "cnsr", "alive")):
         raise DataError(
             f"{column} is an indicator whose name leaves open whether 1 means censored. Say which "
             'it is, as in codes={0: "death", 1: "censored"}.'

@@ -30,6 +30,11 @@ class Roles:
     status: str
     result: str
 
+    @property
+    def outcome(self) -> list[tuple[str, str]]:
+        """The columns that subjects may lack, each after the option that names it."""
+        return [("exit_time", self.exit), ("status", self.status)]
+
     def of(self, table: str) -> list[str]:
         """Those that the table holds."""
         return {

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -14,12 +14,25 @@ from mcicjm.data.columns import Column, counted, number, tidy
 from mcicjm.errors import DataError, Problems, first_few, suggest
 
 
+def _respelt(name: str, known: Iterable[Any]) -> list[Any]:
+    """The known names that are this one but for case and padding."""
+    return [x for x in known if str(x).strip().casefold() == str(name).strip().casefold()]
+
+
 def name_advice(name: str, known: Iterable[Any]) -> str:
-    """What an unknown name may have meant. A formula reads ``alk.phos`` as the name ``alk``."""
+    """What an unknown name may have meant."""
     known = list(dict.fromkeys(known))
-    longer = [x for x in known if str(x).startswith((f"{name}.", f"{name} ", f"{name}-"))]
-    quote = f'In a formula, write the column {longer[0]!r} as Q("{longer[0]}"). ' if longer else ""
-    return quote + suggest(name, known)
+    if near := _respelt(name, known):
+        padded = str(near[0]) != str(near[0]).strip()
+        strip = " Remove the padding with .rename(columns=str.strip)." if padded else ""
+        return f"Did you mean {near[0]!r}?{strip}"
+    advice = suggest(name, known)
+    # A formula reads alk.phos as an attribute of alk.
+    if longer := [x for x in known if str(x).startswith((f"{name}.", f"{name} ", f"{name}-"))]:
+        return f'In a formula, write the column {longer[0]!r} as Q("{longer[0]}"). {advice}'
+    if "Unnamed: 1" in known:
+        return f"{advice} If the file has lines above its header, read it with skiprows=."
+    return advice
 
 
 def pick(table: str, frame: pd.DataFrame, name: str, ids: np.ndarray) -> Column:
@@ -48,18 +61,20 @@ class Table:
         frame: Any,
         id: str,
         required: Iterable[tuple[str, str]] = (),
-        optional: Iterable[str] = (),
+        optional: Sequence[tuple[str, str]] = (),
     ) -> Table:
-        """Check a frame's layout. ``required`` pairs each option with the column that it names."""
+        """Check a frame's layout. Each column comes paired with the option that names it."""
         if not isinstance(frame, pd.DataFrame):
             raise DataError(
                 f"{name} must be a pandas DataFrame, not {type(frame).__name__}. Read a file with "
                 "pd.read_csv, and convert other tables with pd.DataFrame or .to_pandas()."
             )
         required = [("id", id), *required]
-        wanted = [column for _, column in required] + list(optional)
+        wanted = [column for _, column in [*required, *optional]]
         levels = [x for x in frame.index.names if x in wanted and x not in frame.columns]
         frame = (frame.reset_index(levels) if levels else frame).reset_index(drop=True)
+        # A column "Status" must not make this a table without a status.
+        required += [pair for pair in optional if _respelt(pair[1], frame.columns)]
         _check_columns(name, frame, required)
 
         no_id = pick(name, frame, id, np.empty(0)).missing
@@ -124,12 +139,13 @@ def open_tables(
     frames: Mapping[str, Any],
     required: Mapping[str, Iterable[tuple[str, str]]],
     problems: Problems,
-    optional: Iterable[str] = (),
+    optional_in_subjects: Sequence[tuple[str, str]] = (),
 ) -> dict[str, Table]:
     """Open each table that was given. One that cannot be opened is a problem, and is left out."""
     tables = {}
     for name, frame in frames.items():
         if frame is not None or name == "subjects":
+            optional = optional_in_subjects if name == "subjects" else ()
             with problems.collect():
                 tables[name] = Table.open(name, frame, id, required[name], optional)
     return tables
@@ -152,7 +168,7 @@ def _check_columns(name: str, frame: pd.DataFrame, required: list[tuple[str, str
         raise DataError(
             *(
                 f"{name} has no column {column!r}. Name the right one with {option}=. "
-                + suggest(column, frame.columns)
+                + name_advice(column, frame.columns)
                 for option, column in absent
             )
         )
@@ -202,4 +218,6 @@ def row_order(keys: list[np.ndarray], others: pd.DataFrame) -> np.ndarray:
 def _sortable(values: pd.Series) -> np.ndarray:
     if values.dtype.kind in "biuf":
         return values.to_numpy(dtype=float, na_value=np.nan)
-    return pd.factorize(np.array([str(cell) for cell in values], dtype=object), sort=True)[0]
+    return pd.factorize(np.array([str(cell) for cell in values.tolist()], dtype=object), sort=True)[
+        0
+    ]
