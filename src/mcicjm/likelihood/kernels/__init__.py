@@ -1,0 +1,25 @@
+"""The compiled primitives under the likelihood, each a PyTensor Op with its own gradient.
+
+Arrays with one entry per case keep the case on their last axis. Arrays over quadrature nodes
+have shape (blocks, 8). Ragged arrays are flat, with a ``starts`` vector one longer than the
+number of groups.
+"""
+
+from mcicjm.likelihood.kernels.hazards import log_integral, node_sum, running_integral
+from mcicjm.likelihood.kernels.products import combine, ragged_dot, ragged_logsumexp, ragged_sum
+from mcicjm.likelihood.kernels.recursion import onset_step, two_state
+from mcicjm.likelihood.kernels.whitening import pack_sites, whiten
+
+__all__ = [
+    "combine",
+    "log_integral",
+    "node_sum",
+    "onset_step",
+    "pack_sites",
+    "ragged_dot",
+    "ragged_logsumexp",
+    "ragged_sum",
+    "running_integral",
+    "two_state",
+    "whiten",
+]
