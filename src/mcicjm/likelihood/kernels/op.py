@@ -28,14 +28,14 @@ Stack = Annotated[np.ndarray, "float64", 3]
 Indices = Annotated[np.ndarray, "int64", 1]
 IndexTable = Annotated[np.ndarray, "int64", 2]
 
-# Numba would notice an edit to a function's own file, but not to the helpers that it inlines.
-SOURCE_HASH = sha256(
-    b"".join(sorted(f.read_bytes() for f in files(__package__).iterdir() if f.name.endswith(".py")))
-).hexdigest()[:32]
-
 helper = numba.njit(
     error_model="numpy", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True
 )
+
+
+def source_hash(*names: str) -> str:
+    """A cache key. Numba would notice an edit to a function's own file, but not to its helpers."""
+    return sha256(b"".join((files(__package__) / name).read_bytes() for name in names)).hexdigest()
 
 
 class Kernel(Op):
@@ -54,6 +54,9 @@ class Kernel(Op):
 
     def __str__(self) -> str:
         return self.name
+
+    def __call__(self, *inputs: Any, **options: Any) -> Any:
+        return super().__call__(*inputs, **options)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _find_kernel, (self.function.__module__, self.name)
@@ -82,7 +85,8 @@ class Kernel(Op):
 
     @cached_property
     def compiled(self) -> Any:
-        CACHED_SRC_FUNCTIONS[self.function] = SOURCE_HASH
+        own = self.function.__module__.rpartition(".")[2] + ".py"
+        CACHED_SRC_FUNCTIONS[self.function] = source_hash(own, "op.py", "lanes.py", "elementary.py")
         options = {"cache": True, "error_model": "numpy", "no_cfunc_wrapper": True}
         return numba.njit(self.signature, **options)(self.function)
 

@@ -1,0 +1,199 @@
+"""How a cohort's statuses and examinations meet a model's events."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from mcicjm.data import ANY_EVENT, CENSORED, Cohort
+from mcicjm.design.frames import Table, label, ranks_of, starts_of
+from mcicjm.design.quadrature import Segments
+from mcicjm.errors import DataError, Problems, first_few
+from mcicjm.spec import By, Description, HiddenEvent
+
+NO_EXAM = 2  # in the table of log chances, after those of starting healthy and ill
+
+
+def align(model: Description, cohort: Cohort) -> Cohort:
+    """The cohort with the model's event names as statuses, cut as the model asks, and checked."""
+    if not model.events:
+        return cohort
+    hidden = model.hidden
+    status = _statuses(model, cohort)
+    if hidden is not None and cohort.status is None:
+        at_exit = cohort.exam_positive & (cohort.exam_time == cohort.exit_time[cohort.exam_subject])
+        status[cohort.exam_subject[at_exit]] = hidden
+    if cohort.status is None or (status != cohort.status).any():
+        cohort = cohort.with_outcome(cohort.exit_time, status)
+    if hidden is None:
+        return cohort
+    event = model.events[hidden]
+    assert isinstance(event, HiddenEvent)
+    if event.after_positive == "stop":
+        cohort = cohort.stop_at_first_positive(hidden)
+    problems = Problems()
+    _check_statuses(hidden, event, cohort, problems)
+    with problems.collect():
+        _check_histories(event, cohort, problems)
+    problems.raise_any()
+    return cohort
+
+
+def _statuses(model: Description, cohort: Cohort) -> np.ndarray:
+    if cohort.status is None:
+        return np.full(len(cohort), CENSORED, object)
+    known = {name.strip().casefold(): name for name in [*model.events, CENSORED]}
+    if len(model.events) == 1:
+        known.setdefault(ANY_EVENT, next(iter(model.events)))
+    codes, found = pd.factorize(cohort.status)
+    if unknown := [status for status in found if status.casefold() not in known]:
+        ids = first_few(cohort.ids[np.isin(cohort.status, unknown)])
+        if unknown == [ANY_EVENT]:
+            raise DataError(
+                f"The status in subjects says only whether an event happened (id {ids}), but the "
+                f"model has the events {first_few(model.events)}. Give each status by name."
+            )
+        raise DataError(
+            f"The model has no event for the status {first_few(unknown)} in subjects (id {ids}); "
+            f"its events are {first_few(model.events)}. Add one, or treat the status as censoring "
+            f"with Cohort(..., censored={[CENSORED, *unknown[:5]]})."
+        )
+    return np.array([known[status.casefold()] for status in found], object)[codes]
+
+
+def _first_time(cohort: Cohort, chosen: np.ndarray) -> np.ndarray:
+    first = np.full(len(cohort), np.inf)
+    np.minimum.at(first, cohort.exam_subject[chosen], cohort.exam_time[chosen])
+    return first
+
+
+def _last_time(cohort: Cohort, chosen: np.ndarray) -> np.ndarray:
+    last = np.full(len(cohort), -np.inf)
+    np.maximum.at(last, cohort.exam_subject[chosen], cohort.exam_time[chosen])
+    return last
+
+
+def _check_statuses(name: str, event: HiddenEvent, cohort: Cohort, problems: Problems) -> None:
+    def refuse(subjects: np.ndarray, message: str) -> None:
+        if subjects.any():
+            problems.add(message.replace("{ids}", first_few(cohort.ids[subjects]), 1))
+
+    positive, detected = cohort.exam_positive, cohort.status == name
+    first, last = _first_time(cohort, positive), _last_time(cohort, positive)
+    refuse(
+        detected & np.isinf(first),
+        f"Id {{ids}} has the status {name!r} but no positive result in exams. A hidden event is "
+        "seen only by an exam: add that exam, or correct the status.",
+    )
+    if event.after_positive is None:
+        refuse(
+            np.isfinite(first) & (~detected | (first < cohort.exit_time)),
+            "The record of id {ids} goes on after a positive result in exams, or ends there with "
+            f"another status than {name!r}. What follows detection is no competing event, so "
+            'choose HiddenEvent(..., after_positive="stop") to cut it there, or "continue".',
+        )
+    else:
+        refuse(
+            detected & np.isfinite(first) & (last < cohort.exit_time),
+            f"Id {{ids}} has the status {name!r}, but follow-up does not end at a positive result "
+            'in exams. With after_positive="continue", the status must say how follow-up ended.',
+        )
+    refuse(
+        _first_time(cohort, np.ones(len(positive), bool)) < cohort.entry_time,
+        "Id {ids} has exams before entry, where the model takes subjects to be healthy (or ill "
+        "with the stated prevalence). Remove those rows from exams, or move the entry time.",
+    )
+
+
+def _check_histories(event: HiddenEvent, cohort: Cohort, problems: Problems) -> None:
+    """Refuse results that have probability zero, whatever the hazards."""
+
+    def perfect(option: str) -> np.ndarray:
+        sure = np.array([value == 1 for value in event.accuracy(option).values()])
+        return sure[_kinds(event, option, cohort)]
+
+    healthy_at = _last_time(cohort, ~cohort.exam_positive & perfect("sensitivity"))
+    ill_at = _first_time(cohort, cohort.exam_positive & perfect("specificity"))
+    if (contradictory := healthy_at >= ill_at).any():
+        problems.add(
+            f"Id {first_few(cohort.ids[contradictory])} has a negative result in exams at or "
+            "after a positive one. With an irreversible onset, that is impossible when both "
+            "sensitivity and specificity are 1. Lower one of them, or correct the results."
+        )
+    if event.prevalence == 0 and (at_entry := ill_at == cohort.entry_time).any():
+        problems.add(
+            f"Id {first_few(cohort.ids[at_entry])} has a positive result in exams at the start of "
+            "follow-up, when the model takes everyone to be free of the event. Positive means "
+            "the event, not the original diagnosis: recode or remove such exams, leave these "
+            "subjects out, or allow for them with HiddenEvent(..., prevalence=)."
+        )
+
+
+def _kinds(event: HiddenEvent, option: str, cohort: Cohort) -> np.ndarray:
+    """For each exam, which of an option's values applies."""
+    by = getattr(event, option)
+    if not isinstance(by, By) or not len(cohort.exam_time):
+        return np.zeros(len(cohort.exam_time), int)
+    codes, found = pd.factorize(cohort.column("exams", by.column))
+    kinds = np.array([*(kind_position(by.values, value) for value in found), -1])[codes]
+    if (wrong := kinds < 0).any():
+        values = ["(empty)" if code < 0 else label(found[code]) for code in codes[wrong]]
+        raise DataError(
+            f"No {option} is given for {by.column} = {first_few(values)} in exams (id "
+            f"{first_few(cohort.ids[cohort.exam_subject[wrong]])}). Add it to By(...), or correct "
+            f"the column to one of {first_few(by.values, 20)}."
+        )
+    return kinds
+
+
+def kind_position(kinds: Mapping[object, object], kind: object) -> int:
+    """Where a kind of exam stands among those of a ``By``, or -1."""
+    known = [label(value).strip().casefold() for value in kinds]
+    wanted = label(kind).strip().casefold()
+    return known.index(wanted) if wanted in known else -1
+
+
+@dataclass(frozen=True)
+class Steps:
+    """The intervals that end at each case's exams, as the ``two_state`` kernel reads them."""
+
+    segments: Segments
+    results: np.ndarray
+    starts: np.ndarray
+
+    @property
+    def case(self) -> np.ndarray:
+        return self.segments.case
+
+    @property
+    def last(self) -> np.ndarray:
+        return self.starts[1:] - 1
+
+    @property
+    def history_starts(self) -> np.ndarray:
+        return self.starts + 2 * np.arange(len(self.starts))
+
+
+def make_steps(event: HiddenEvent, table: Table, to_exit: bool) -> Steps:
+    """With ``to_exit``, each case gets a last interval, with no exam, to the end of follow-up.
+
+    The log chances come in pairs (negative, positive): one per sensitivity, then per specificity.
+    """
+    cohort = table.cohort
+    first = starts_of(cohort.exam_subject, len(cohort))
+    counts = np.diff(first)[table.subject]
+    case, rank = ranks_of(counts + to_exit)
+    subject = table.subject[case]
+    is_exam = rank < counts[case]
+    exam = (first[subject] + rank)[is_exam]
+    upper = cohort.exit_time[subject]
+    upper[is_exam] = cohort.exam_time[exam]
+    lower = np.where(rank == 0, cohort.entry_time[subject], np.roll(upper, 1))
+    ill = _kinds(event, "sensitivity", cohort)
+    healthy = _kinds(event, "specificity", cohort) + len(event.accuracy("sensitivity"))
+    results = np.full((len(case), 2), NO_EXAM)
+    results[is_exam] = (NO_EXAM + 1 + 2 * np.c_[healthy, ill] + cohort.exam_positive[:, None])[exam]
+    return Steps(Segments(case, lower, upper), results, starts_of(case, len(table)))

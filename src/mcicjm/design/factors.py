@@ -1,0 +1,161 @@
+"""The factors that a formula's terms multiply together."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mcicjm.design.expressions import Expression, called, constants, parse, variable_name
+from mcicjm.design.frames import Frame, Kind, Table, label, records, unseen_levels
+from mcicjm.errors import DataError, ModelError, suggest
+
+MOST_LEVELS = 200
+
+
+class Factor:
+    """An expression of the data: one or more numeric columns, or a category.
+
+    ``memory`` is the part of the saved fit that holds its knots, centring and levels.
+    """
+
+    #: Set when its gaps are parameters of the model. It then counts as 1 in design arrays.
+    latent = False
+
+    def __init__(self, code: str) -> None:
+        self.code, tree = code, parse(code)
+        self.wrapper = called(tree) if called(tree) in ("C", "strata", "offset") else None
+        self._options: dict[str, Any] = {}
+        if self.wrapper:
+            assert isinstance(tree, ast.Call)
+            self._options = _wrapper_options(code, tree, self.wrapper)
+            tree = tree.args[0]
+        self.expression = Expression(code, tree)
+        self.memory: dict[str, Any] = {}
+
+    def locate(self, time_name: str, kind: Callable[[str], Kind]) -> None:
+        """Find out what it varies with."""
+        variables, stepped = self.expression.variables, self.expression.stepped
+        if time_name in stepped:
+            raise ModelError(f"In the term {self.code!r}: step() takes a covariate, not the time.")
+        self.covariates = [name for name in variables if name != time_name]
+        self.visit_only = [name for name in self.covariates if kind(name).per_visit]
+        self.paths = [name for name in stepped if kind(name).per_visit]
+        self.covariates += [name for name in stepped if name not in self.paths]
+        self.timed = time_name in variables or bool(self.paths)
+        self.per_case = not self.timed and not self.visit_only
+
+    def learn(self, frame: Frame) -> None:
+        if "names" in self.memory:
+            return
+        if not len(frame):
+            raise DataError(f"The term {self.code!r} has no rows to learn from. Give measurements.")
+        values = self.raw(frame)
+        if values.dtype == object or self.wrapper in ("C", "strata"):
+            self.memory["names"] = self._levels(values, frame.table)
+            self.memory["category"] = True
+        else:
+            width = values.shape[1] if values.ndim > 1 else 0
+            self.memory["names"] = [str(k) for k in range(width)] or [""]
+            finite = values[np.isfinite(values)]
+            self.memory["mean"] = float(finite.mean()) if len(finite) else 0.0
+
+    def _levels(self, values: np.ndarray, table: Table) -> list[str]:
+        found = pd.unique(values[~pd.isna(values)].ravel())
+        own = [*self.covariates, *self.paths]
+        order = [level for name in own for level in table.kinds[name].levels]
+        order = order if values.dtype == object else []
+        levels = [label(v) for v in sorted(found, key=order.index if order else None)]
+        if len(levels) > MOST_LEVELS:
+            raise DataError(
+                f"The term {self.code!r} has {len(levels)} levels, and at most {MOST_LEVELS} are "
+                "allowed. Group them, or convert the column to numbers."
+            )
+        first = [label(v) for v in self._options.get("levels") or self._options.get("first", [])]
+        for level in set(first) - set(levels):
+            raise ModelError(f"{self.code!r} has no level {level!r}. {suggest(level, levels)}")
+        return list(dict.fromkeys([*first, *levels]))
+
+    @property
+    def names(self) -> Sequence[str]:
+        """Its levels, or the suffixes of its columns."""
+        return self.memory["names"]
+
+    @property
+    def is_category(self) -> bool:
+        return "category" in self.memory
+
+    def raw(self, frame: Frame, node: ast.expr | None = None) -> np.ndarray:
+        return self.expression.evaluate(frame, self.memory.setdefault("transforms", {}), node)
+
+    def codes(self, frame: Frame) -> np.ndarray:
+        """Each row's position among the levels."""
+        codes, found = pd.factorize(self.raw(frame))
+        if unseen := [level for level in map(label, found) if level not in self.names]:
+            raise unseen_levels(self.code, unseen, self.names)
+        if (codes < 0).any():
+            raise self.undefined(frame, codes < 0)
+        return np.array([self.names.index(label(value)) for value in found], int)[codes]
+
+    def matrix(self, frame: Frame) -> np.ndarray:
+        """Its columns, shaped (rows, names); a category has one indicator per level."""
+        if self.is_category:
+            return self.codes(frame)[:, None] == np.arange(len(self.names))
+        return self.raw(frame).reshape(len(frame), len(self.names))
+
+    def undefined(self, frame: Frame, rows: np.ndarray) -> DataError:
+        when = "" if frame.time is None else f" (first at time {frame.time[rows][0]:.6g})"
+        return DataError(
+            f"The term {self.code!r} is not a finite number for id "
+            f"{frame.table.ids(frame.case[rows])}{when}: a logarithm needs values above 0, and a "
+            "division a divisor other than 0. Correct the values or change the term."
+        )
+
+    def breaks(self, table: Table, end: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+        """The cases and times, up to each case's ``end``, at which it jumps or has a corner."""
+        found: list[tuple[np.ndarray, np.ndarray]] = []
+        for name in self.paths:
+            case, time, values = records(table, name)
+            changed = (values[1:] != values[:-1]) & (np.diff(case) == 0)
+            found.append((case[1:][changed], time[1:][changed]))
+        for switch in self.expression.switches() if self.timed else ():
+            if table.time_name in map(variable_name, ast.walk(switch)):
+                found.append(self._zeros(switch, table, end))
+        return found
+
+    def _zeros(
+        self, switch: ast.expr, table: Table, end: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        def positive(case: np.ndarray, time: np.ndarray) -> np.ndarray:
+            return self.raw(table.at(case, time), switch) > 0
+
+        grid = end[:, None] * np.linspace(0, 1, 9)
+        signs = positive(np.repeat(np.arange(len(table)), 9), grid.ravel()).reshape(grid.shape)
+        case, step = np.nonzero(signs[:, 1:] != signs[:, :-1])
+        low, high = grid[case, step], grid[case, step + 1]
+        for _ in range(52):
+            middle = (low + high) / 2
+            same = positive(case, middle) == signs[case, step]
+            low, high = np.where(same, middle, low), np.where(same, high, middle)
+        return case, low
+
+
+def _wrapper_options(code: str, call: ast.Call, wrapper: str) -> dict[str, Any]:
+    extra = call.args[1:]
+    if len(call.args) == 1 and not call.keywords:
+        return {}
+    if wrapper == "C" and len(extra) + len(call.keywords) == 1 and call.args:
+        match [*extra, *call.keywords]:
+            case [ast.Call(args=[ast.Constant(level)]) as coding] if called(coding) == "Treatment":
+                return {"first": [level]}
+            case [ast.Call(keywords=[ast.keyword("reference", ast.Constant(level))])]:
+                return {"first": [level]}
+            case [ast.keyword("reference", ast.Constant(level))]:
+                return {"first": [level]}
+            case [ast.keyword("levels", ast.List() | ast.Tuple())]:
+                return constants(call)[1]
+    more = ', and then one of Treatment("b"), reference="b" or levels=[...]' * (wrapper == "C")
+    raise ModelError(f"In the term {code!r}: {wrapper}() takes one expression{more}.")

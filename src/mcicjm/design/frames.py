@@ -1,0 +1,210 @@
+"""A cohort's variables, read as the fitted model knows them, at visits or at any other times."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from mcicjm.data import Cohort
+from mcicjm.errors import DataError, first_few
+
+
+class Kind(NamedTuple):
+    """What a fit remembers of a variable. ``levels`` is empty for a number."""
+
+    per_visit: bool
+    levels: tuple[str, ...]
+    typical: float | str
+
+
+def label(value: Any) -> str:
+    """A level's name, the same whether it came as 2, 2.0 or "2"."""
+    return value if isinstance(value, str) else f"{float(value):.15g}"
+
+
+def starts_of(groups: np.ndarray, count: int) -> np.ndarray:
+    """Where each of ``count`` groups begins in a sorted array, and where the last ends."""
+    return np.searchsorted(groups, np.arange(count + 1))
+
+
+def ranks_of(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For groups of these sizes laid end to end, each element's group and its place in it."""
+    group = np.repeat(np.arange(len(counts)), counts)
+    return group, np.arange(len(group)) - (np.cumsum(counts) - counts)[group]
+
+
+def ordered_key(case: np.ndarray, time: Any) -> np.ndarray:
+    """One array that sorts by case and then by time, exactly: NumPy orders complex numbers so."""
+    key = np.empty(np.broadcast(case, time).shape, complex)
+    key.real, key.imag = case, time
+    return key
+
+
+@dataclass(frozen=True)
+class Table:
+    """The cases of a cohort and their visits.
+
+    A case is a subject, or one completion of a subject's missing categories. Likewise a slot is a
+    case's visit, or one completion of it. ``subject`` and ``visit`` lead back to the cohort's
+    rows, and ``filled`` holds the completed variables by case or by slot.
+    """
+
+    cohort: Cohort
+    time_name: str
+    horizon: float
+    kinds: dict[str, Kind]
+    subject: np.ndarray
+    visit: np.ndarray
+    visit_case: np.ndarray
+    filled: Mapping[str, np.ndarray] = field(default_factory=dict)
+    _read: dict[str, np.ndarray] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, cohort: Cohort, time_name: str, horizon: float, kinds: dict[str, Kind]) -> Table:
+        subjects, visits = np.arange(len(cohort)), np.arange(len(cohort.visit_time))
+        return cls(cohort, time_name, horizon, kinds, subjects, visits, cohort.visit_subject)
+
+    def __len__(self) -> int:
+        return len(self.subject)
+
+    def ids(self, cases: np.ndarray) -> str:
+        """The first few ids of these cases, for a message."""
+        return first_few(self.cohort.ids[self.subject[cases]])
+
+    def kind(self, name: str) -> Kind:
+        """The variable's kind, learnt from this cohort if the model has not met it yet."""
+        if name not in self.kinds:
+            table, values = self.cohort.variable(name)
+            if values.isna().all():
+                raise DataError(f"The column {name!r} of {table} is empty. Leave it out.")
+            if isinstance(values.dtype, pd.CategoricalDtype):
+                levels, typical = tuple(values.cat.categories), values.mode()[0]
+            else:
+                levels, typical = (), float(values.mean())
+            self.kinds[name] = Kind(table == "measurements", levels, typical)
+        return self.kinds[name]
+
+    def values(self, name: str) -> np.ndarray:
+        """A variable by case or by slot: floats with NaN, or labels with None, for gaps."""
+        if name in self.filled:
+            return self.filled[name]
+        if name not in self._read:
+            self._read[name] = self._conform(name, self.kind(name))
+        return self._read[name][self.visit if self.kinds[name].per_visit else self.subject]
+
+    def _conform(self, name: str, kind: Kind) -> np.ndarray:
+        table, series = self.cohort.variable(name)
+        if table == "measurements" and not kind.per_visit:
+            raise DataError(
+                f"{name!r} had one value per subject in the fit, but here it is missing at some "
+                "visits or changes between them. Give it as a column of subjects."
+            )
+        if kind.levels:
+            codes, found = pd.factorize(series)
+            known = {level.casefold(): level for level in kind.levels}
+            if unseen := [value for value in map(label, found) if value.casefold() not in known]:
+                raise unseen_levels(name, unseen, kind.levels)
+            values = np.array([*(known[label(v).casefold()] for v in found), None], object)[codes]
+        elif isinstance(series.dtype, pd.CategoricalDtype):
+            raise DataError(
+                f"{name!r} held numbers in the fit, but here {table} has the labels "
+                f"{first_few(series.cat.categories)}. Code it as in the fit."
+            )
+        else:
+            values = series.to_numpy(float)
+        spread = table == "subjects" and kind.per_visit
+        return values[self.cohort.visit_subject] if spread else values
+
+    def cases(self) -> Frame:
+        return Frame(self, np.arange(len(self)))
+
+    def slots(self, chosen: np.ndarray | None = None) -> Frame:
+        chosen = np.arange(len(self.visit)) if chosen is None else chosen
+        time = self.cohort.visit_time[self.visit[chosen]]
+        return Frame(self, self.visit_case[chosen], time, chosen)
+
+    def at(self, case: np.ndarray, time: np.ndarray) -> Frame:
+        return Frame(self, case, time)
+
+
+def unseen_levels(name: str, unseen: Any, levels: Any) -> DataError:
+    return DataError(
+        f"{name!r} has the level(s) {first_few(unseen)}, which the fit has not seen. "
+        f"Recode them as one of {first_few(levels, 20)}."
+    )
+
+
+@dataclass(frozen=True)
+class Frame:
+    """Rows on which to evaluate a formula: a case each, perhaps a time, perhaps a slot.
+
+    ``step_time`` is where step functions are read, if not at ``time``. ``given`` overrides
+    variables row by row.
+    """
+
+    table: Table
+    case: np.ndarray
+    time: np.ndarray | None = None
+    slot: np.ndarray | None = None
+    step_time: np.ndarray | None = None
+    given: Mapping[str, np.ndarray] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.case)
+
+    def replace(self, **changes: Any) -> Frame:
+        return dataclasses.replace(self, **changes)
+
+    def get(self, name: str) -> np.ndarray:
+        if name in self.given:
+            return self.given[name]
+        if name == self.table.time_name:
+            assert self.time is not None
+            return self.time
+        if not self.table.kind(name).per_visit:
+            return self.table.values(name)[self.case]
+        if self.slot is None:
+            raise DataError(
+                f"{name!r} is known only at visits, but is needed between them. "
+                f"Write step({name}) in the formula to carry each value forward."
+            )
+        return self.table.values(name)[self.slot]
+
+    def step(self, name: str) -> np.ndarray:
+        """The latest recorded value. Look-backs to before a case's first record get that record."""
+        table = self.table
+        if name in self.given or not table.kind(name).per_visit:
+            return self.get(name)
+        case, time, values = records(table, name)
+        first = starts_of(case, len(table))
+        begin = np.append(time, np.inf)[first[:-1]]
+        late = (np.diff(first) == 0) | (begin > table.cohort.entry_time[table.subject])
+        if late.any():
+            raise DataError(
+                f"step({name}) has no value at the start of follow-up for id {table.ids(late)}. "
+                f"Add a row to measurements that gives {name!r} at entry."
+            )
+        when = self.time if self.step_time is None else self.step_time
+        assert when is not None
+        after = np.searchsorted(ordered_key(case, time), ordered_key(self.case, when), "right")
+        return values[np.maximum(after - 1, first[self.case])]
+
+
+def records(table: Table, name: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The case, time and value of each slot at which a variable was recorded."""
+    values = table.values(name)
+    known = ~pd.isna(values)
+    case, time = table.visit_case[known], table.cohort.visit_time[table.visit[known]]
+    values = values[known]
+    clash = (np.diff(case) == 0) & (np.diff(time) == 0) & (values[1:] != values[:-1])
+    if clash.any():
+        raise DataError(
+            f"step({name}) has two values at one time for id {table.ids(case[1:][clash])}. "
+            "Keep one of them in measurements."
+        )
+    return case, time, values

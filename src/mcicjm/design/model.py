@@ -1,0 +1,368 @@
+"""A model's description joined to what it learnt from data: knots, levels and gaps."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import json
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from mcicjm.data import Cohort
+from mcicjm.design import missing
+from mcicjm.design.exams import align
+from mcicjm.design.factors import Factor
+from mcicjm.design.formulas import Formula
+from mcicjm.design.frames import Kind, Table, label
+from mcicjm.design.hazards import Hazard, check_references
+from mcicjm.design.outcomes import Outcome
+from mcicjm.design.parameters import ONE
+from mcicjm.design.predictors import Catalogue, Predictor, Term, term_table
+from mcicjm.design.responses import Response
+from mcicjm.errors import DataError, ModelError, Problems
+from mcicjm.spec import (
+    Description,
+    Gaussian,
+    HiddenEvent,
+    Prior,
+    Shared,
+    Unknown,
+    from_plain,
+    to_plain,
+)
+from mcicjm.spec.description import RANDOM
+from mcicjm.spec.families import Categorical
+
+MOST_EFFECTS = 40
+
+
+class Design:
+    """Everything about a model that does not depend on the parameters or on a new cohort.
+
+    Make one with ``learn``, or from a fit with ``from_json``.
+
+    Attributes
+    ----------
+    markers, covariates, hazards
+        The submodels, by name; ``covariates`` by that of the incomplete column.
+    layout, effects
+        The parameters, and the random effects.
+    """
+
+    def __init__(self, model: Description, memory: dict[str, Any]) -> None:
+        self.model, self._memory = model, memory
+        self.time_name: str = memory["time_name"]
+        self.id_name: str = memory["id_name"]
+        self.unit: str | None = memory["unit"]
+        self.horizon: float = memory["horizon"]
+        self.kinds = {name: Kind(*kind) for name, kind in memory.get("kinds", {}).items()}
+        self.fixed, self.random, self.event_formulas = parse_formulas(model)
+        self.responses = {n: Response(n, f.response) for n, f in self.fixed.items() if f.response}
+        self.incomplete: list[missing.Incomplete] = []
+        self._covariate_formulas: dict[str, list[Formula]] = {}
+        self._factors: dict[tuple[str, str], Factor] = {}
+
+    @classmethod
+    def learn(cls, model: Description, cohort: Cohort) -> tuple[Design, Cohort]:
+        """The design on a cohort, and that cohort as the model sees it."""
+        require_cohort(cohort)
+        problems = Problems()
+        with problems.collect():
+            cohort = align(model, cohort)
+        with problems.collect():
+            horizon = float(cohort.exit_time.max(initial=0)) or 1.0
+            names = {"time_name": cohort.time_name, "id_name": cohort.id_name}
+            design = cls(model, {**names, "unit": cohort.unit, "horizon": horizon})
+            design._learn(design.table(cohort))
+        problems.raise_any()
+        design._build()
+        return design, cohort
+
+    @classmethod
+    def from_json(cls, text: str) -> Design:
+        saved = from_plain(json.loads(text))
+        design = cls(saved["model"], saved["memory"])
+        design._locate(design._formulas(), design.kinds.__getitem__)
+        design._share(design.kinds.__getitem__)
+        design._build()
+        return design
+
+    def to_json(self) -> str:
+        fields = dataclasses.fields(Description)
+        model = Description(**{field.name: getattr(self.model, field.name) for field in fields})
+        return json.dumps(
+            to_plain({"model": model, "memory": self._memory | {"kinds": self.kinds}})
+        )
+
+    def table(self, cohort: Cohort) -> Table:
+        return Table.of(cohort, self.time_name, self.horizon, self.kinds)
+
+    def conform(self, cohort: Cohort) -> Cohort:
+        """Another cohort in the fit's time unit, with the model's statuses, and checked."""
+        require_cohort(cohort)
+        if self.unit and cohort.unit and cohort.unit != self.unit:
+            cohort = cohort.in_unit(self.unit)
+        return align(self.model, cohort)
+
+    def _formulas(self) -> list[Formula]:
+        own = itertools.chain(*self._covariate_formulas.values())
+        return [*self.fixed.values(), *self.random.values(), *self.event_formulas.values(), *own]
+
+    def factors(self) -> list[Factor]:
+        return list(
+            dict.fromkeys(f for formula in self._formulas() for f in formula.data_factors())
+        )
+
+    def marker_factors(self, name: str) -> list[Factor]:
+        random = self.model.markers[name].random
+        lender = random.marker if isinstance(random, Shared) else name
+        return self.fixed[name].data_factors() + self.random[lender].data_factors()
+
+    def needed(self, observed: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """For each visit-level covariate, the visits at which some reading depends on it."""
+        found: dict[str, np.ndarray] = {}
+        for marker, rows in observed.items():
+            for factor in self.marker_factors(marker):
+                found |= {name: found.get(name, False) | rows for name in factor.visit_only}
+        return found
+
+    def _locate(self, formulas: list[Formula], kind: Callable[[str], Kind]) -> None:
+        problems = Problems()
+        for formula in formulas:
+            for factor in formula.data_factors():
+                with problems.collect():
+                    factor.locate(self.time_name, kind)
+        problems.raise_any()
+
+    def _learn(self, table: Table) -> None:
+        model, memory, problems = self.model, self._memory, Problems()
+        extra = [] if isinstance(model.missing, str) else model.missing.items()
+        chosen = [Formula(text, name) for name, c in extra for text in (c.formula, c.random)]
+        memory["families"], observed = {}, {}
+        for name, response in self.responses.items():
+            with problems.collect():
+                family = memory["families"][name] = response.learn(
+                    model.markers[name].family, table
+                )
+                observed[name] = np.zeros(len(table.visit), bool)
+                if response.is_given(table):
+                    observed[name] = response.read(family, table).observed
+        with problems.collect():
+            self._locate([*self._formulas(), *chosen], table.kind)
+            paths = {
+                name: [f for f in self.marker_factors(name) if f.wrapper != "offset"]
+                for name in model.markers
+            }
+            random = {n: self.random.get(n) is None or self.random[n].terms for n in model.markers}
+            for formula in self.event_formulas.values():
+                with problems.collect():
+                    check_references(formula, random, paths, model.hidden)
+            factors = self.factors() + [f for formula in chosen for f in formula.data_factors()]
+            plan = missing.plan_models(table, factors, self.needed(observed), model.missing)
+            memory["incomplete"] = plan
+        problems.raise_any()
+        self._share(table.kind)
+        cohort, memory["baselines"] = table.cohort, {}
+        for name, event in model.events.items():
+            times = cohort.exit_time[cohort.status == name]
+            memory["baselines"][name] = event.baseline.learn(self.horizon, times)
+        for (scope, _), factor in self._factors.items():
+            with problems.collect():
+                factor.learn(self._learning_rows(factor, scope, table, observed))
+        problems.raise_any()
+        memory["responses"] = {name: r.factor.memory for name, r in self.responses.items()}
+
+    def _learning_rows(
+        self, factor: Factor, scope: str, table: Table, observed: dict[str, np.ndarray]
+    ) -> Any:
+        """The rows whose values set a factor's knots, centring and levels."""
+        if factor.per_case:
+            return table.cases()
+        if scope in observed and observed[scope].any():
+            return table.slots(np.flatnonzero(observed[scope]))
+        if (
+            factor.visit_only
+            or factor.paths
+            or (scope not in self.model.events and len(table.visit))
+        ):
+            return table.slots()
+        cases = np.flatnonzero(table.cohort.status == scope)
+        cases = cases if len(cases) else np.arange(len(table))
+        return table.at(cases, table.cohort.exit_time[cases])
+
+    def _share(self, kind: Callable[[str], Kind]) -> None:
+        """Add the covariates' formulas, and give equal terms one factor and one memory."""
+        self.incomplete = [missing.Incomplete(*item) for item in self._memory["incomplete"]]
+        for position, item in enumerate(self.incomplete):
+            texts = [item.model.formula, item.model.random if item.per_visit else "0"]
+            formulas = [Formula(text, f"p({item.name})") for text in texts]
+            self._locate(formulas, kind)
+            missing.check_order(
+                self.incomplete, position, [f for x in formulas for f in x.data_factors()]
+            )
+            self._covariate_formulas[item.name] = formulas
+        latent = {item.code for item in self.incomplete if not item.levels}
+        memories = self._memory.setdefault("factors", {})
+
+        def canonical(factor: Factor, owner: str) -> Factor:
+            factor.latent = factor.code in latent
+            key = ("" if factor.per_case or factor.latent else owner, factor.code)
+            factor.memory = memories.setdefault(key, factor.memory)
+            return self._factors.setdefault(key, factor)
+
+        for formula in self._formulas():
+            formula.share(lambda factor, owner=formula.owner: canonical(factor, owner))  # type: ignore[misc]
+        for name, memory in self._memory.get("responses", {}).items():
+            self.responses[name].factor.memory = memory
+
+    def latent_factor(self, item: missing.Incomplete) -> Any:
+        return self._factors.get(("", item.code))
+
+    def _build(self) -> None:
+        catalogue = self.catalogue = Catalogue()
+        self.layout, self.effects = catalogue.layout, catalogue.effects
+        self.markers = self._build_markers()
+        self.covariates = {item.name: self._build_covariate(item) for item in self.incomplete}
+        for outcome in self.outcomes():
+            for term, value in outcome.family.parameters(1.0).items():
+                self.layout.add_scalar(outcome.name, term, value)
+        trajectories = {name: outcome.predictors[0] for name, outcome in self.markers.items()}
+        self.hazards = {
+            name: Hazard(
+                name,
+                self.event_formulas[name],
+                self._memory["baselines"][name],
+                event.frailty,
+                catalogue,
+                trajectories,
+            )
+            for name, event in self.model.events.items()
+        }
+        for term, value in self.accuracy().items():
+            self.layout.add_scalar(str(self.model.hidden), term, value)
+        self._build_random()
+
+    def _build_markers(self) -> dict[str, Outcome]:
+        columns = {name: formula.columns() for name, formula in self.random.items()}
+        blocks = self.model.blocks()
+        effects = {
+            name: self.catalogue.add_effects(name, [column.name for column in own], blocks[name])
+            for name, own in columns.items()
+        }
+        markers = {}
+        for name, marker in self.model.markers.items():
+            lender = marker.random.marker if isinstance(marker.random, Shared) else name
+            formula = self.fixed[name]
+            predictor = Predictor(
+                name,
+                self.catalogue,
+                formula.columns(),
+                columns[lender],
+                effects[lender],
+                lender != name,
+            )
+            if not predictor.basis or (lender != name and not predictor.random):
+                raise ModelError(
+                    f"The marker {name!r} has no terms, or none to borrow. Give it one."
+                )
+            offsets = [f for f in formula.data_factors() if f.code in formula.offsets]
+            family = self._memory["families"][name]
+            markers[name] = Outcome(name, family, [predictor], offsets, self.responses[name])
+        return markers
+
+    def _build_covariate(self, item: missing.Incomplete) -> Outcome:
+        fixed, random = (formula.columns() for formula in self._covariate_formulas[item.name])
+        owner = f"p({item.name})".replace("/", " per ")
+        names = [f"{owner[:-1]}={label(level)})".replace("/", " or ") for level in item.levels[1:]]
+        predictors = []
+        for name in names or [owner]:
+            effects = self.catalogue.add_effects(name, [column.name for column in random], owner)
+            predictors.append(Predictor(name, self.catalogue, fixed, random, effects))
+        return Outcome(owner, Categorical() if item.levels else Gaussian(), predictors)
+
+    def _build_random(self) -> None:
+        """Add the SDs, and then the parameters that are functions of others."""
+        effects, layout = self.effects, self.layout
+        if len(effects) > MOST_EFFECTS:
+            raise ModelError(
+                f"The model has {len(effects)} random effects per subject, and at most "
+                f"{MOST_EFFECTS} are allowed. Simplify random=, or use Shared()."
+            )
+        self.sds = np.array([layout.add(RANDOM, f"sd[{effect.name}]") for effect in effects], int)
+        self.n_free = len(layout)
+        pairs = itertools.combinations(range(len(effects)), 2)
+        #: The correlated effects, as (row, column) of the lower triangle.
+        self.pairs = [(j, i) for i, j in pairs if effects[i].block == effects[j].block]
+        for j, i in self.pairs:
+            layout.add(RANDOM, f"corr[{effects[i].name}, {effects[j].name}]")
+        #: The positions of each loading and of the SD that it multiplies.
+        self.loadings = []
+        for predictor in self.predictors():
+            for column, term in zip(predictor.random, predictor.random_terms, strict=True):
+                if predictor.borrowed:
+                    layout.add(predictor.name, f"loading_times_sd[{column.name}]")
+                    self.loadings.append((term.parameter, int(self.sds[term.latent])))
+        owners = {(p.submodel, p.group): p.variable for p in layout.parameters}
+        if len(set(owners.values())) < len(owners):
+            raise ModelError("Two submodels' names run together in the posterior. Rename one.")
+
+    def covariance_factor(self, parameters: np.ndarray) -> np.ndarray:
+        """The Cholesky factor of the random effects' covariance, for vectors on the last axis."""
+        size = len(self.effects)
+        correlation = np.zeros((*parameters.shape[:-1], size, size)) + np.eye(size)
+        for k, (row, column) in enumerate(self.pairs):
+            correlation[..., row, column] = parameters[..., self.n_free + k]
+        return parameters[..., self.sds, None] * np.linalg.cholesky(correlation)
+
+    def outcomes(self) -> list[Outcome]:
+        return [*self.markers.values(), *self.covariates.values()]
+
+    def predictors(self) -> Iterator[Predictor]:
+        return (predictor for outcome in self.outcomes() for predictor in outcome.predictors)
+
+    @property
+    def hidden_event(self) -> HiddenEvent | None:
+        return next((e for e in self.model.events.values() if isinstance(e, HiddenEvent)), None)
+
+    def accuracy(self) -> dict[str, float | Unknown]:
+        """The prevalence, sensitivities and specificities, in that order."""
+        if (event := self.hidden_event) is None:
+            return {}
+        options = ("prevalence", "sensitivity", "specificity")
+        values = {
+            term: value for option in options for term, value in event.accuracy(option).items()
+        }
+        return {t: Unknown(v, upper=1.0) if isinstance(v, Prior) else v for t, v in values.items()}
+
+    def feature_terms(self, random: bool) -> np.ndarray:
+        """The table that gives the features: all of them, or only the trajectories' fixed part."""
+        terms = [term for predictor in self.predictors() for term in predictor.fixed_terms]
+        size = self.catalogue.n_trajectory_features
+        if random:
+            terms += [term for predictor in self.predictors() for term in predictor.random_terms]
+            terms += [Term(size + k, ONE, 0, k) for k in range(len(self.effects))]
+        return term_table(terms, size + len(self.effects) * random)
+
+
+def require_cohort(cohort: object) -> None:
+    if not isinstance(cohort, Cohort):
+        raise DataError(f"Expected a Cohort, not a {type(cohort).__name__}: put the tables in one.")
+
+
+def parse_formulas(model: Description) -> tuple[dict[str, Formula], ...]:
+    """The markers' fixed and random formulas, and the events'. Needs no data."""
+    found: tuple[dict[str, Formula], ...] = ({}, {}, {})
+    problems = Problems()
+    for name, marker in model.markers.items():
+        with problems.collect():
+            found[0][name] = Formula(marker.formula, name, response=True)
+        if isinstance(marker.random, str):
+            with problems.collect():
+                found[1][name] = Formula(marker.random, name)
+    for name, event in model.events.items():
+        with problems.collect():
+            found[2][name] = Formula(event.formula, name, hazard=True)
+    problems.raise_any()
+    return found

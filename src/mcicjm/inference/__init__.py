@@ -1,0 +1,1 @@
+"""The PyMC model, its pre-fit and sampling."""

@@ -1,0 +1,109 @@
+"""The PyMC model of a design on a cohort."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+
+from mcicjm.design import Arrays
+from mcicjm.design.parameters import PriorPlan
+from mcicjm.fits.format import EFFECTS, dimension
+from mcicjm.inference import priors
+from mcicjm.likelihood import Density, Graph, kernels
+
+
+class Posterior:
+    """A PyMC model, with handles on the tensors that the pre-fit and the results need.
+
+    Attributes
+    ----------
+    coordinates
+        The library's own population-level free variables.
+    local
+        The free variables that grow with the cohort.
+    parameters
+        The whole vector of the design's layout.
+    effects
+        The random effects, shaped (effects, cases).
+    case_shares
+        The posterior of each case within its subject, if some subjects have several.
+    """
+
+    def __init__(self, arrays: Arrays, plan: PriorPlan) -> None:
+        self.arrays, self.plan, design = arrays, plan, arrays.design
+        self.local: list[Any] = []
+        with pm.Model() as self.model:
+            free, self.coordinates = priors.add_parameters(plan, design)
+            self.model.add_coord("subject", arrays.table.cohort.ids.to_list())
+            self.noise = {
+                gaps.item.name: self._add_noise(gaps) for gaps in arrays.gaps if len(gaps.source)
+            }
+            self.graph = Graph(arrays, free, self.noise, priors.data)
+            self.effects, prior, derived = pt.zeros((0, len(arrays.table))), None, list[Any]()
+            if design.effects:
+                prior, derived = self._add_effects(free)
+            self.density = Density(self.graph, self.effects)
+            total, self.case_shares = self.density.total(prior)
+            pm.Potential("likelihood", total)
+            self.parameters = pt.concatenate([free, *derived])
+            self._name_results()
+        self.own_names = set(self.model.named_vars)
+
+    def _add_noise(self, gaps: Any) -> Any:
+        name = gaps.rows.outcome.name
+        self.model.add_coord(f"{name}_gap", range(len(gaps.source)))
+        self.local.append(pm.Normal(f"{name}_noise", dims=f"{name}_gap"))
+        return self.local[-1]
+
+    def _add_effects(self, free: Any) -> tuple[Any, list[Any]]:
+        arrays, design, graph = self.arrays, self.arrays.design, self.graph
+        size, cases = len(design.effects), len(arrays.table)
+        factor, coordinates = priors.add_correlations(self.plan, design)
+        self.coordinates += coordinates
+        self.model.add_coord("effect", [effect.name for effect in design.effects])
+        # The density of these coordinates is that of the random effects, which `whiten` gives.
+        white = pm.Flat("whitened", dims=("effect", "subject"))
+        self.local.append(white)
+        if cases > arrays.n_subjects:
+            white = white[:, graph.data("case_subject", arrays.table.subject)]
+        features = max(design.catalogue.n_trajectory_features, 1)
+        blank = (np.zeros((cases, size, *more)) for more in [(size,), (features,), ()])
+        self.sites = graph.data("sites", kernels.pack_sites(*blank))
+        chol = free[graph.data("sd_positions", design.sds)][:, None] * factor
+        self.effects, prior, _ = kernels.whiten(chol, white, graph.fixed, self.sites)
+        rows, columns = np.array(design.pairs, int).reshape(-1, 2).T
+        loadings, sds = np.array(design.loadings, int).reshape(-1, 2).T
+        return prior, [(factor[rows] * factor[columns]).sum(axis=1), free[loadings] * free[sds]]
+
+    def _name_results(self) -> None:
+        layout = self.arrays.design.layout
+        for name, members in layout.variables().items():
+            positions = np.array([layout.position[member.key] for member in members])
+            if members[0].label is None:
+                pm.Deterministic(name, self.parameters[int(positions[0])])
+            else:
+                self.model.add_coord(dimension(members[0]), [member.label for member in members])
+                pm.Deterministic(name, self.parameters[positions], dims=dimension(members[0]))
+        if self.arrays.design.effects and self.case_shares is None:
+            pm.Deterministic(EFFECTS, self.effects.T, dims=("subject", "effect"))
+
+    def as_values(self, outputs: list[Any]) -> list[Any]:
+        """These tensors as functions of the sampler's unconstrained variables."""
+        return self.model.replace_rvs_by_values(outputs)
+
+    def use_quadrature(self, arrays: Arrays) -> None:
+        """Swap in the same cohort on other panels."""
+        found: dict[str, np.ndarray] = {}
+
+        def note(name: str, value: np.ndarray) -> Any:
+            found[name] = value
+            return self.graph.data(name, value)
+
+        Density(Graph(arrays, self.graph.parameters, self.noise, note), self.effects)
+        for name, value in found.items():
+            stored: Any = self.graph.data(name, value)
+            stored.set_value(value.astype(stored.dtype, copy=False), borrow=True)
+        self.arrays = arrays

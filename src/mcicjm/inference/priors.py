@@ -1,0 +1,212 @@
+"""A plan of priors as PyMC variables."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pytensor.tensor import TensorVariable as Tensor
+
+from mcicjm.design import Design
+from mcicjm.design.parameters import PriorPlan, Source
+from mcicjm.errors import ModelError, Problems, suggest
+from mcicjm.likelihood.graph import INTERPRETED, interpret
+from mcicjm.spec import Prior
+
+_CHECK_DRAWS = 2000
+
+
+@dataclass
+class Coordinates:
+    """A free variable, where it starts, and hints for the pre-fit.
+
+    ``size`` is a plausible change on the sampler's scale. The pre-fit leaves ``held`` elements
+    where they start, because the mode of a hierarchical scale says little.
+    """
+
+    variable: Tensor
+    start: np.ndarray
+    size: np.ndarray
+    held: np.ndarray
+
+
+def data(name: str, value: Any) -> Tensor:
+    return pm.Data(f"data_{name}".replace("/", "_"), value)
+
+
+def distribution(prior: Prior) -> Any:
+    """The PyMC class that a prior names."""
+    known = {
+        name: found
+        for name, found in vars(pm.distributions.continuous).items()
+        if isinstance(found, type) and issubclass(found, pm.Continuous) and hasattr(pm, name)
+        if name not in ("Continuous", "Flat", "HalfFlat", "Interpolated")
+    }
+    if prior.distribution not in known:
+        raise ModelError(
+            f"There is no proper continuous distribution {prior.distribution!r} in PyMC. "
+            + suggest(prior.distribution, known)
+        )
+    return known[prior.distribution]
+
+
+@lru_cache(maxsize=256)
+def prior_draws(prior: Prior) -> np.ndarray:
+    """Seeded draws, which show a prior's range and that its parameters are valid."""
+    given = prior.parameters
+    if prior.distribution == "Normal" and given.keys() == {"mu", "sigma"} and given["sigma"] > 0:
+        # Most priors are of this form, which needs no graph.
+        noise = np.random.default_rng(0).normal(size=_CHECK_DRAWS // 2)
+        return given["mu"] + given["sigma"] * np.r_[noise, -noise]
+    kind = distribution(prior)
+    try:
+        variable = kind.dist(**prior.parameters, size=_CHECK_DRAWS)
+        draws = pm.draw(variable, random_seed=0, mode=INTERPRETED)
+        (density,) = interpret([], [pm.logp(variable, draws)])()
+    except (TypeError, ValueError, AssertionError, OverflowError) as error:
+        reason = str(error).splitlines()[0]
+        raise ModelError(
+            f"The prior {prior} is not valid: {reason}. See pm.{kind.__name__}."
+        ) from None
+    if not np.isfinite(np.median(density)):
+        raise ModelError(f"The prior {prior} has no density. Check its parameters.")
+    return draws
+
+
+def check_plan(plan: PriorPlan, design: Design) -> dict[Prior, np.ndarray]:
+    """Refuse priors that cannot apply. Returns the draws that were checked."""
+    problems, draws = Problems(), dict[Prior, np.ndarray]()
+    for source in plan.sources:
+        unknown = source.unknown
+        with problems.collect():
+            for prior in {unknown.prior, source.default or unknown.prior} - draws.keys():
+                draws[prior] = prior_draws(prior)
+            values = draws[unknown.prior]
+            if np.mean((values < unknown.lower) | (values > unknown.upper)) > 0.001:
+                raise ModelError(
+                    f"The prior {unknown.prior} of {source.key} reaches outside its range, "
+                    f"{unknown.lower:g} to {unknown.upper:g}. Choose one that stays inside, "
+                    "such as a TruncatedNormal."
+                )
+    lkj = plan.correlation
+    if lkj and (
+        lkj.distribution != "LKJ" or [*lkj.parameters] != ["eta"] or lkj.parameters["eta"] <= 0
+    ):
+        problems.add(
+            'The prior of the correlations must be Prior("LKJ", eta=...), with eta > 0.', ModelError
+        )
+    problems.raise_any()
+    _check_informative(plan, design, draws)
+    return draws
+
+
+def _check_informative(plan: PriorPlan, design: Design, draws: dict[Prior, np.ndarray]) -> None:
+    hidden, lowest = design.model.hidden, {"sensitivity": 1.0, "specificity": 1.0}
+    values = {
+        s.key: np.quantile(draws[s.unknown.prior], 0.01) for s in plan.sources if s.key[0] == hidden
+    }
+    for term in design.accuracy():
+        if (option := term.partition("[")[0]) in lowest:
+            lowest[option] = min(lowest[option], (values | design.layout.fixed)[str(hidden), term])
+    if sum(lowest.values()) <= 1 and lowest["specificity"] < 1:
+        raise ModelError(
+            "Sensitivity plus specificity must be above 1, or a positive result is no sign of "
+            f"{hidden!r}. Here they can be as low as {lowest['sensitivity']:.2f} and "
+            f"{lowest['specificity']:.2f}. Raise the values, or narrow the priors."
+        )
+
+
+def add_parameters(plan: PriorPlan, design: Design) -> tuple[Tensor, list[Coordinates]]:
+    """Add a vector of free variables per kind of distribution. Returns the parameter vector."""
+    draws = check_plan(plan, design)
+    groups: dict[tuple[str, ...], list[Source]] = {}
+    for source in plan.sources:
+        prior = source.unknown.prior
+        groups.setdefault((prior.distribution, *sorted(prior.parameters)), []).append(source)
+    smoothing = {wiggles.smoothing for wiggles in plan.wiggles}
+    coordinates, values = [], []
+    for kind, sources in groups.items():
+        name = "prior_" + "_".join(kind)
+        pm.modelcontext(None).add_coord(f"{name}_of", [": ".join(source.key) for source in sources])
+        given = [draws[source.unknown.prior] for source in sources]
+        usual = [draws[source.default or source.unknown.prior] for source in sources]
+        start = np.clip(np.median(usual, axis=1), *np.quantile(given, [0.05, 0.95], axis=1))
+        size = np.minimum(
+            *(np.ptp(np.quantile(d, [0.3, 0.7], axis=1), axis=0) for d in (given, usual))
+        )
+        options = {
+            key: np.array([s.unknown.prior.parameters[key] for s in sources], float)
+            for key in kind[1:]
+        }
+        stored = {key: data(f"{name}_{key}", value) for key, value in options.items()}
+        if kind == ("Normal", "mu", "sigma"):
+            variable = pm.Normal(name, dims=f"{name}_of")
+            values.append(stored["mu"] + stored["sigma"] * variable)
+            start, size = (start - options["mu"]) / options["sigma"], size / options["sigma"]
+        else:
+            variable = distribution(sources[0].unknown.prior)(name, **stored, dims=f"{name}_of")
+            values.append(variable)
+        held = np.array([source.key in smoothing for source in sources])
+        coordinates.append(Coordinates(variable, start, size, held))
+    sources = list(itertools.chain(*groups.values()))
+    joined, moves = pt.concatenate(values), [source.moves for source in sources]
+    if plan.wiggles:
+        wiggles, own = _add_wiggles(plan, joined, [source.key for source in sources])
+        joined = pt.concatenate([joined, wiggles])
+        moves += [move for item in plan.wiggles for move in item.moves]
+        coordinates.append(own)
+    matrix = np.zeros((design.n_free, len(moves)))
+    for column, move in enumerate(moves):
+        matrix[list(move), column] = list(move.values())
+    constants = data("constants", np.eye(1, design.n_free)[0])
+    return constants + data("directions", matrix) @ joined, coordinates
+
+
+def _add_wiggles(
+    plan: PriorPlan, sources: Tensor, keys: Sequence[Any]
+) -> tuple[Tensor, Coordinates]:
+    """Wiggles with a Normal(0, smoothing) prior, each divided by roughly its posterior SD.
+
+    That is the centred form where the data are strong, and the non-centred where they are weak.
+    """
+    which = [keys.index(item.smoothing) for item in plan.wiggles for _ in item.moves]
+    information = np.concatenate([item.information for item in plan.wiggles])
+    smoothing = sources[data("smoothing_index", np.array(which))]
+    width = pt.sqrt(1 + data("wiggle_information", information) * smoothing**2)
+    pm.modelcontext(None).add_coord("wiggle", range(len(which)))
+    variable = pm.Normal("wiggles", sigma=width, dims="wiggle")
+    zeros = np.zeros(len(which))
+    return variable * smoothing / width, Coordinates(variable, zeros, zeros + 1, zeros > 0)
+
+
+def add_correlations(plan: PriorPlan, design: Design) -> tuple[Tensor, list[Coordinates]]:
+    """The Cholesky factor of the correlations, LKJ within each block.
+
+    Under LKJ the partial correlations are independent, symmetric betas.
+    """
+    size = len(design.effects)
+    identity = data("identity", np.eye(size))
+    if plan.correlation is None:
+        return identity, []
+    blocks = [effect.block for effect in design.effects]
+    later = np.array([blocks[column + 1 :].count(blocks[column]) for _, column in design.pairs])
+    shape = data("lkj_shape", plan.correlation.parameters["eta"] + (later - 1) / 2)
+    pm.modelcontext(None).add_coord("pair", range(len(later)))
+    variable = pm.Beta("partial_correlations", shape, shape, dims="pair")
+    # Products with fixed matrices place the values and sum along rows, in few graph nodes.
+    place = np.zeros((size, size, len(later)))
+    before = np.zeros_like(place)
+    for k, (row, column) in enumerate(design.pairs):
+        place[row, column, k], before[row, column + 1 :, k] = 1, 1
+    partial = 2 * variable - 1
+    entries = identity.ravel() + data("pair_place", place.reshape(-1, len(later))) @ partial
+    remaining = data("pair_before", before.reshape(-1, len(later))) @ pt.log1p(-(partial**2))
+    factor = (entries * pt.exp(remaining / 2)).reshape(identity.shape)
+    half = np.full(len(later), 0.5)
+    return factor, [Coordinates(variable, half, half / 4, half < 0)]

@@ -1,0 +1,96 @@
+"""Tables of a fit's parameters."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from mcicjm.design.parameters import COEFFICIENTS, prior_frame
+from mcicjm.errors import ModelError, suggest
+from mcicjm.fits import design_of, parameter_draws
+from mcicjm.fits.diagnostics import mixing
+from mcicjm.fits.format import PRIORS
+from mcicjm.results.intervals import interval
+from mcicjm.spec.base import is_number
+
+
+def summary(idata: xr.DataTree, *, prob: float = 0.95, baseline: bool = False) -> pd.DataFrame:
+    """One row per quantity that a paper would report, on the scale of the user's data.
+
+    Parameters
+    ----------
+    idata
+        A fit.
+    prob
+        The probability inside the equal-tailed interval from ``lower`` to ``upper``.
+    baseline
+        Whether to list the weights of spline baselines too, as ``JointModel.at`` needs them.
+
+    Returns
+    -------
+    pandas.DataFrame
+        Indexed by (submodel, term), with the columns mean, sd, lower, upper, ess_bulk, ess_tail
+        and r_hat. An event's terms are log hazard ratios.
+    """
+    design = design_of(idata)
+    chosen = [p.key for p in design.layout.parameters if p.reported or baseline]
+    order = [*design.markers, *design.hazards]
+    chosen.sort(key=lambda key: order.index(key[0]) if key[0] in order else len(order))
+    draws = parameter_draws(idata)[:, :, [design.layout.position[key] for key in chosen]]
+    flat = draws.reshape(draws.shape[0] * draws.shape[1], len(chosen))
+    columns = {"mean": flat.mean(axis=0), "sd": flat.std(axis=0, ddof=int(len(flat) > 1))}
+    index = pd.MultiIndex.from_tuples(chosen, names=["submodel", "term"])
+    return pd.DataFrame(columns | interval(flat, prob) | mixing(draws), index)
+
+
+def hazard_ratios(
+    idata: xr.DataTree, *, per: Mapping[Any, float] | None = None, prob: float = 0.95
+) -> pd.DataFrame:
+    """The hazard ratio of each term of each event.
+
+    Parameters
+    ----------
+    idata
+        A fit.
+    per
+        The rise in a term that its ratio refers to, if not 1, keyed by term or by (event, term).
+        For a doubling of a logged covariate, use ``{"log_psad": np.log(2)}``.
+    prob
+        The probability inside the equal-tailed interval.
+
+    Returns
+    -------
+    pandas.DataFrame
+        Indexed by (event, term), with the posterior median ``hazard_ratio``, ``lower`` and
+        ``upper``; and ``per``, if that was given.
+    """
+    design = design_of(idata)
+    parameters = design.layout.parameters
+    keys = [p.key for p in parameters if p.submodel in design.hazards and p.group == COEFFICIENTS]
+    terms = list(dict.fromkeys(term for _, term in keys))
+    if not isinstance(per, Mapping | None):
+        raise ModelError(f'per must be a dict such as {{"age": 10}}, not {per!r}.')
+    given = dict(per or {})
+    for name, amount in given.items():
+        if name not in (*keys, *terms):
+            raise ModelError(f"No event has the term {name!r}. {suggest(name, terms)}")
+        if not is_number(amount):
+            raise ModelError(f"per[{name!r}] must be a finite number, not {amount!r}.")
+    amounts = np.array([given.get(key, given.get(key[1], 1.0)) for key in keys], float)
+    draws = np.concatenate(parameter_draws(idata))[:, [design.layout.position[key] for key in keys]]
+    logs = {"hazard_ratio": np.median(draws * amounts, axis=0), **interval(draws * amounts, prob)}
+    index = pd.MultiIndex.from_tuples(keys, names=["event", "term"])
+    with np.errstate(over="ignore"):
+        table = pd.DataFrame({name: np.exp(values) for name, values in logs.items()}, index)
+    return table.assign(per=amounts) if given else table
+
+
+def prior_table(idata: xr.DataTree) -> pd.DataFrame:
+    """The priors that a fit used, indexed by the keys of ``JointModel(priors=)``."""
+    design_of(idata)
+    return prior_frame(json.loads(idata["posterior"].attrs[PRIORS]))

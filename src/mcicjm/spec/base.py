@@ -1,0 +1,113 @@
+"""What all descriptions share: immutability, checked options and a plain form for JSON."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import math
+from collections.abc import Iterator, Mapping
+from numbers import Real
+from typing import Any, ClassVar
+
+import numpy as np
+
+from mcicjm.errors import ModelError, suggest
+
+
+class FrozenDict[K, V](Mapping[K, V]):
+    """A mapping that cannot change, and that pickles."""
+
+    def __init__(self, items: Mapping[K, V]) -> None:
+        self._items = dict(items)
+
+    def __getitem__(self, key: K) -> V:
+        return self._items[key]
+
+    def __iter__(self) -> Iterator[K]:
+        return iter(self._items)
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self._items.items()))
+
+    def __repr__(self) -> str:
+        return repr(self._items)
+
+
+class Spec:
+    """Base of the frozen dataclasses. Defining a subclass registers it for ``load``."""
+
+    _registry: ClassVar[dict[str, type[Spec]]] = {}
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+
+    def __init_subclass__(cls) -> None:
+        taken = Spec._registry.get(cls.__name__)
+        if taken and taken.__module__.startswith("mcicjm."):
+            raise ModelError(f"The class name {cls.__name__!r} is mcicjm's own: choose another.")
+        Spec._registry[cls.__name__] = cls
+
+    def __new__(cls, *args: Any, **options: Any) -> Any:
+        accepted = inspect.signature(cls.__init__).parameters
+        if not any(p.kind is p.VAR_KEYWORD for p in accepted.values()):
+            for name in options.keys() - accepted.keys():
+                valid = list(accepted)[1:]
+                raise ModelError(f"{cls.__name__} has no option {name!r}. {suggest(name, valid)}")
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            object.__setattr__(self, field.name, _freeze(getattr(self, field.name)))
+        self.check()
+
+    def check(self) -> None:
+        """Raise a ModelError if an option has no meaning."""
+
+    def require(self, holds: Any, option: str, what: str) -> None:
+        if not holds:
+            given = getattr(self, option)
+            raise ModelError(f"{type(self).__name__}: {option} must be {what}, not {given!r}.")
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def _freeze(value: Any) -> Any:
+    if isinstance(value, np.generic | np.ndarray):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return FrozenDict({_freeze(key): _freeze(item) for key, item in value.items()})
+    if isinstance(value, list | tuple | range):
+        return tuple(_freeze(item) for item in value)
+    return value
+
+
+def to_plain(value: Any) -> Any:
+    """Nested lists and dicts that JSON holds exactly."""
+    if isinstance(value, Spec):
+        fields = {f.name: to_plain(getattr(value, f.name)) for f in dataclasses.fields(value)}
+        return {"class": type(value).__name__, "fields": fields}
+    if isinstance(value, Mapping):
+        return {"items": [[to_plain(key), to_plain(item)] for key, item in value.items()]}
+    if isinstance(value, list | tuple | np.ndarray):
+        return [to_plain(item) for item in value]
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def from_plain(value: Any) -> Any:
+    """Undo ``to_plain``, building only classes that are already defined."""
+    if isinstance(value, list):
+        return tuple(from_plain(item) for item in value)
+    if not isinstance(value, dict):
+        return value
+    if "items" in value:
+        return {from_plain(key): from_plain(item) for key, item in value["items"]}
+    if value["class"] not in Spec._registry:
+        raise ModelError(
+            f"This fit uses the class {value['class']!r}, which is not defined here. "
+            "Import or define it before loading the fit."
+        )
+    fields = {name: from_plain(item) for name, item in value["fields"].items()}
+    return Spec._registry[value["class"]](**fields)

@@ -1,0 +1,251 @@
+"""Baseline hazards. Each is a basis for the log hazard, with a default prior on its weights."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import numpy as np
+from scipy import special
+
+from mcicjm.spec.base import Spec, is_number
+from mcicjm.spec.priors import Prior, Unknown
+
+LEVEL_SCALE = 3.0  # prior SD of the log hazard of an average subject, around the crude rate
+
+
+@dataclass(frozen=True)
+class Direction:
+    """A scalar with a prior, and how it moves a baseline's weights.
+
+    ``level`` is how much a rise of one in the log hazard at every time moves this scalar.
+    """
+
+    name: str
+    unknown: Unknown
+    weights: np.ndarray
+    level: float = 0.0
+
+
+@dataclass(frozen=True)
+class Structure:
+    """A baseline's prior: free directions, plus wiggles that share one smoothing SD.
+
+    ``information`` is roughly the data's precision for each column of ``wiggles``.
+    """
+
+    directions: Sequence[Direction]
+    wiggles: np.ndarray = field(default_factory=lambda: np.zeros((0, 0)))
+    information: np.ndarray = field(default_factory=lambda: np.zeros(0))
+
+
+def _normal(mean: float, scale: float) -> Unknown:
+    return Unknown(Prior("Normal", mu=mean, sigma=scale), lower=-math.inf)
+
+
+class Baseline(Spec):
+    """Base class of baseline hazards."""
+
+    #: Panels are uniform in time ** (1 / warp). Above 1, that tames a singularity at zero.
+    warp: ClassVar[int] = 1
+    #: Whether ``summary`` lists its weights.
+    reported: ClassVar[bool] = True
+
+    def learn(self, horizon: float, event_times: np.ndarray) -> Baseline:
+        """This baseline, with what it leaves to the data filled in."""
+        return self
+
+    def names(self) -> list[str]:
+        """The names of its weights."""
+        raise NotImplementedError
+
+    def basis(self, time: np.ndarray) -> np.ndarray:
+        """The functions of time that the weights multiply, on a new last axis."""
+        raise NotImplementedError
+
+    def log_hazard(self, time: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """The log baseline hazard, shaped (draws, times) for weights shaped (draws, weights)."""
+        return weights @ self.basis(time).T
+
+    def structure(self, log_rate: float, at_risk: np.ndarray, events: int) -> Structure:
+        """Its prior, given the crude rate and times that stand evenly for the time at risk."""
+        raise NotImplementedError
+
+    def jumps(self) -> Sequence[float]:
+        return ()
+
+    def panel_width(self) -> float:
+        """The longest stretch that one quadrature panel can follow."""
+        return math.inf
+
+    def complete(self, log_hazard: Any, panels: Any) -> Any:
+        """Add, in PyTensor, any part of the log hazard that is not linear in the weights.
+
+        ``panels`` has functions that give, per panel, ``lower()``, ``upper()``, the nodes'
+        ``time()`` and ``weights()``, and the baseline's k-th ``weight(k)``.
+        """
+        return log_hazard
+
+
+@dataclass(frozen=True)
+class Exponential(Baseline):
+    """A constant hazard, ``exp(log_rate)``."""
+
+    def names(self) -> list[str]:
+        return ["log_rate"]
+
+    def basis(self, time: np.ndarray) -> np.ndarray:
+        return np.ones((*time.shape, 1))
+
+    def structure(self, log_rate: float, at_risk: np.ndarray, events: int) -> Structure:
+        return Structure([Direction("log_rate", _normal(log_rate, LEVEL_SCALE), np.ones(1), 1.0)])
+
+
+@dataclass(frozen=True)
+class Weibull(Baseline):
+    """The cumulative hazard ``exp(log_rate) * time ** shape``."""
+
+    warp = 3
+
+    def names(self) -> list[str]:
+        return ["log_rate", "shape"]
+
+    def basis(self, time: np.ndarray) -> np.ndarray:
+        with np.errstate(divide="ignore"):
+            return np.stack([np.ones_like(time), np.log(time)], axis=-1)
+
+    def log_hazard(self, time: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        log_rate, shape = weights[:, :1], weights[:, 1:]
+        return log_rate + np.log(shape) + special.xlogy(shape - 1, time)
+
+    def structure(self, log_rate: float, at_risk: np.ndarray, events: int) -> Structure:
+        # The prior is on the cumulative hazard at a typical time, which no time unit changes.
+        log_time = math.log(2 * at_risk.mean())
+        level = _normal(log_rate + log_time, LEVEL_SCALE)
+        shape = Unknown(Prior("LogNormal", mu=0.0, sigma=1.0))
+        return Structure(
+            [
+                Direction("log_rate", level, np.array([1.0, 0.0]), 1.0),
+                Direction("shape", shape, np.array([-log_time, 1.0])),
+            ]
+        )
+
+    def complete(self, log_hazard: Any, panels: Any) -> Any:
+        """Also rescale each panel so that the baseline alone integrates to its closed form."""
+        import pytensor.tensor as pt
+
+        lower, upper, weights = panels.lower(), panels.upper(), panels.weights()
+        shape, log_time = panels.weight(1), pt.log(panels.time())
+        empty = pt.eq(upper, lower)
+        ratio = pt.where(lower > 0, lower / upper, 1.0)
+        exact = pt.where(lower > 0, -pt.expm1(shape * pt.log(ratio)), 1.0)
+        relative = pt.exp((shape[:, None] - 1) * (log_time - log_time[:, -1:]))
+        summed = shape * pt.sum(weights / pt.where(empty, 1.0, upper)[:, None] * relative, axis=1)
+        correction = pt.log(pt.where(empty, 1.0, exact) / pt.where(empty, 1.0, summed))
+        extra = pt.log(shape)[:, None] - log_time + correction[:, None] * (weights > 0)
+        return log_hazard + extra.reshape((-1, 8))
+
+
+@dataclass(frozen=True)
+class PiecewiseConstant(Baseline):
+    """A hazard that is constant between cuts, each piece closed on the right.
+
+    Parameters
+    ----------
+    cuts
+        The times at which it may jump, or a number of pieces to hold equally many events.
+    """
+
+    cuts: int | Sequence[float] = 5
+
+    def check(self) -> None:
+        if isinstance(self.cuts, tuple):
+            valid = all(map(is_number, self.cuts)) and all(np.diff([0, *self.cuts]) > 0)
+        else:
+            valid = isinstance(self.cuts, int) and 0 < self.cuts <= 100
+        self.require(valid, "cuts", "rising positive times, or a number of pieces up to 100")
+
+    def learn(self, horizon: float, event_times: np.ndarray) -> Baseline:
+        if not isinstance(self.cuts, int):
+            return self
+        times = event_times if len(event_times) else [0, horizon]
+        cuts = np.unique(np.quantile(times, np.arange(1, self.cuts) / self.cuts))
+        return dataclasses.replace(self, cuts=cuts[(cuts > 0) & (cuts < horizon)].tolist())
+
+    def jumps(self) -> Sequence[float]:
+        assert not isinstance(self.cuts, int)
+        return self.cuts
+
+    def names(self) -> list[str]:
+        return [f"log_rate[{k}]" for k in range(len(self.jumps()) + 1)]
+
+    def basis(self, time: np.ndarray) -> np.ndarray:
+        return np.eye(len(self.names()))[np.searchsorted(self.jumps(), time)]
+
+    def structure(self, log_rate: float, at_risk: np.ndarray, events: int) -> Structure:
+        prior, names = _normal(log_rate, LEVEL_SCALE), self.names()
+        pieces = zip(names, np.eye(len(names)), strict=True)
+        return Structure([Direction(name, prior, weights, 1.0) for name, weights in pieces])
+
+
+@dataclass(frozen=True)
+class PSpline(Baseline):
+    """A smooth log hazard: cubic B-splines on equally spaced knots, shrunk towards a line.
+
+    Parameters
+    ----------
+    df
+        The number of B-splines.
+    end
+        The last knot; by default the longest follow-up. Past it the hazard stays level.
+    """
+
+    df: int = 12
+    end: float | None = None
+    reported = False
+
+    def check(self) -> None:
+        self.require(isinstance(self.df, int) and 4 <= self.df <= 100, "df", "from 4 to 100")
+        self.require(self.end is None or (is_number(self.end) and self.end > 0), "end", "positive")
+
+    def learn(self, horizon: float, event_times: np.ndarray) -> Baseline:
+        return dataclasses.replace(self, end=self.end or horizon)
+
+    def _knots(self) -> np.ndarray:
+        assert self.end is not None
+        return np.pad(np.linspace(0, self.end, self.df - 2), 3, mode="edge")
+
+    def names(self) -> list[str]:
+        return [f"log_baseline[{k}]" for k in range(self.df)]
+
+    def basis(self, time: np.ndarray) -> np.ndarray:
+        from scipy.interpolate import BSpline
+
+        return BSpline(self._knots(), np.eye(self.df), 3)(np.clip(time, 0, self.end))
+
+    def jumps(self) -> Sequence[float]:
+        return self._knots()[-1:].tolist()
+
+    def panel_width(self) -> float:
+        return self._knots()[4] * 2.5
+
+    def structure(self, log_rate: float, at_risk: np.ndarray, events: int) -> Structure:
+        knots, basis = self._knots(), self.basis(at_risk)
+        # Weights that are linear in these points give a straight line.
+        points = np.convolve(knots[1:-1], np.ones(3) / 3, mode="valid")
+        line = np.stack([np.ones(self.df), (points - at_risk.mean()) / knots[-1]], axis=1)
+        slopes = np.diff(np.eye(self.df), axis=0) * knots[4] / np.diff(points)[:, None]
+        wiggles = np.linalg.pinv(np.diff(slopes, axis=0))
+        # Over the time at risk, make the wiggles orthogonal to the line and to each other.
+        wiggles -= line @ np.linalg.lstsq(basis @ line, basis @ wiggles)[0]
+        _, sizes, rotation = np.linalg.svd(basis @ wiggles, full_matrices=False)
+        wiggles = wiggles @ rotation.T
+        wiggles *= np.sign(wiggles[0])
+        directions = [
+            Direction("level", _normal(log_rate, LEVEL_SCALE), line[:, 0], 1.0),
+            Direction("trend", _normal(0.0, 5.0), line[:, 1]),
+        ]
+        return Structure(directions, wiggles, events * sizes**2 / len(at_risk))
