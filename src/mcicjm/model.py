@@ -37,6 +37,9 @@ class JointModel(Description):
         By the name that terms such as ``value(psa)`` use.
     events : dict of Event or HiddenEvent
         By the name that the cohort's status uses. At most one is hidden.
+    endpoints : dict of Threshold
+        Endpoints that are rules on a marker's readings, by the name that the status uses. The
+        readings determine them, so they get no hazard.
     priors : dict of Prior
         Replacements for default priors, keyed like the rows of ``prior_table``.
     correlated : bool or list of lists of str

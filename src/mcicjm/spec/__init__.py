@@ -16,6 +16,7 @@ from mcicjm.spec.families import (
     StudentT,
 )
 from mcicjm.spec.priors import Prior, Unknown
+from mcicjm.spec.rules import Threshold
 from mcicjm.spec.submodels import By, Covariate, Event, HiddenEvent, Marker, Shared
 
 __all__ = [
@@ -42,6 +43,7 @@ __all__ = [
     "Shared",
     "Spec",
     "StudentT",
+    "Threshold",
     "Unknown",
     "Weibull",
     "from_plain",

@@ -10,6 +10,7 @@ from typing import Literal
 from mcicjm.errors import ModelError, Problems, suggest
 from mcicjm.spec.base import Spec
 from mcicjm.spec.priors import Prior
+from mcicjm.spec.rules import Threshold
 from mcicjm.spec.submodels import Covariate, Event, HiddenEvent, Marker, Shared
 
 RANDOM = "random"  # the submodel of the random effects' SDs and correlations
@@ -22,12 +23,14 @@ class Description(Spec):
     markers: Mapping[str, Marker] = field(default_factory=dict)
     events: Mapping[str, Event] = field(default_factory=dict)
     _: KW_ONLY
+    endpoints: Mapping[str, Threshold] = field(default_factory=dict)
     priors: Mapping[tuple[str, str], Prior] = field(default_factory=dict)
     correlated: bool | Sequence[Sequence[str]] = True
     missing: Literal["refuse", "model"] | Mapping[str, Covariate] = "refuse"
 
     def check(self) -> None:
-        for option, kind in [("markers", Marker), ("events", Event), ("priors", Prior)]:
+        kinds = {"markers": Marker, "events": Event, "endpoints": Threshold, "priors": Prior}
+        for option, kind in kinds.items():
             given = getattr(self, option)
             valid = isinstance(given, Mapping) and all(isinstance(v, kind) for v in given.values())
             self.require(valid, option, f"a dict whose values are {kind.__name__}s")
@@ -50,7 +53,7 @@ class Description(Spec):
 
     def _check_names(self) -> None:
         seen = {RANDOM, "censored"}
-        for name in [*self.markers, *self.events]:
+        for name in [*self.markers, *self.events, *self.endpoints]:
             if not isinstance(name, str) or not name.strip() or "/" in name:
                 raise ModelError(f"The name {name!r} must be text without '/'.")
             if name in self.markers and (not name.isidentifier() or keyword.iskeyword(name)):

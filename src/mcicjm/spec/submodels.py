@@ -61,16 +61,21 @@ class Event(Spec):
         The baseline hazard.
     frailty
         Whether each subject's log hazard has a normal random effect of its own.
+    distinct
+        Declares that the event is not defined by a rule on a marker of the model, even if such a
+        rule happens to reproduce it. Otherwise ``fit`` refuses an event that a rule reproduces.
     """
 
     formula: str = "1"
     baseline: Baseline = field(default_factory=PSpline)
     frailty: bool = False
+    distinct: bool = field(default=False, kw_only=True)
 
     def check(self) -> None:
         self.require(isinstance(self.formula, str), "formula", 'text like "age + value(psa)"')
         self.require(isinstance(self.baseline, Baseline), "baseline", "one such as PSpline()")
         self.require(isinstance(self.frailty, bool), "frailty", "True or False")
+        self.require(isinstance(self.distinct, bool), "distinct", "True or False")
 
 
 def _is_chance(value: Any) -> bool:
@@ -105,7 +110,7 @@ class HiddenEvent(Event):
 
     Parameters
     ----------
-    formula, baseline, frailty
+    formula, baseline, frailty, distinct
         The hazard of onset, as for ``Event``.
     sensitivity
         The chance of a positive result after onset: a number, a ``Prior`` or a ``By``. The data
