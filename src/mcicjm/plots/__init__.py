@@ -1,0 +1,3 @@
+"""In preparation."""
+
+__all__: list[str] = []
