@@ -1,0 +1,202 @@
+"""Event times, by inverting the cumulative hazards that the likelihood integrates.
+
+On each quadrature panel, the polynomial through the hazard's nodes gives the cumulative hazard
+anywhere inside it. Panels that bear on an event's time are split until that polynomial is accurate.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from functools import cache
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from numpy.polynomial import chebyshev
+
+from mcicjm.data import CENSORED, Cohort
+from mcicjm.design import Design, make_arrays
+from mcicjm.design.frames import ranks_of, starts_of
+from mcicjm.design.quadrature import Segments, rule
+from mcicjm.errors import ModelError, first_few
+
+if TYPE_CHECKING:
+    from mcicjm.likelihood import Evaluator
+
+ORDER = 15
+TOLERANCE = 1e-7  # on one panel's integral, relative to the cumulative hazard at the event
+MOST_ROUNDS = 100
+PANELS_AT_ONCE = 20_000
+# An event comes at once under such a hazard, and sums of it do not overflow.
+LARGEST_LOG_HAZARD = 500.0
+
+
+class Curves(NamedTuple):
+    """Panels in order of case and time, and on each the integral of every event's hazard.
+
+    ``series`` is shaped (panels, events, terms). It holds Chebyshev coefficients in the panel's own
+    coordinate, which runs from -1 to 1 and is linear in ``time ** (1 / warp)``.
+    """
+
+    case: np.ndarray
+    lower: np.ndarray
+    upper: np.ndarray
+    series: np.ndarray
+
+    def take(self, rows: np.ndarray) -> Curves:
+        return Curves(*(values[rows] for values in self))
+
+    def replacing(self, rows: np.ndarray, finer: Curves) -> Curves:
+        joined = Curves(*map(np.concatenate, zip(self.take(~rows), finer, strict=True)))
+        return joined.take(np.lexsort((joined.lower, joined.case)))
+
+
+class CumulativeHazard:
+    """One event's cumulative hazard from entry, for each of ``count`` cases."""
+
+    def __init__(self, curves: Curves, event: int, count: int, warp: int) -> None:
+        self.curves, self.series, self.warp = curves, curves.series[:, event], warp
+        self.starts = starts_of(curves.case, count)
+        self.low, self.high = curves.lower ** (1 / warp), curves.upper ** (1 / warp)
+        # A row per case, so that one case's huge hazard costs the next no precision.
+        case, rank = ranks_of(np.diff(self.starts))
+        running = np.zeros((count, rank.max() + 2))
+        running[case, rank + 1] = self.series.sum(axis=1)
+        running = running.cumsum(axis=1)
+        self.before, self.total = running[case, rank], running[:, -1]
+        self.error = np.abs(self.series[:, -2:]).sum(axis=1)
+
+    def _last_panel(self, begun: np.ndarray) -> np.ndarray:
+        return self.starts[:-1] + np.maximum(np.add.reduceat(begun, self.starts[:-1]) - 1, 0)
+
+    def at(self, time: np.ndarray) -> np.ndarray:
+        """Its value at a time for each case, level after the last panel."""
+        panel = self._last_panel(self.curves.lower < time[self.curves.case])
+        low, width = self.low[panel], (self.high - self.low)[panel]
+        share = np.clip((time ** (1 / self.warp) - low) / np.where(width > 0, width, 1), 0, 1)
+        inside = chebyshev.chebval(2 * share - 1, self.series[panel].T, tensor=False)
+        return self.before[panel] + inside * (share > 0)
+
+    def inverse(self, level: np.ndarray) -> np.ndarray:
+        """When it reaches a level for each case; infinity if it does not."""
+        reached = level < self.total
+        panel = self._last_panel(self.before < level[self.curves.case])[reached]
+        series, rest = self.series[panel].T.copy(), level[reached] - self.before[panel]
+        place = np.zeros(len(panel))
+        for step in 0.5 ** np.arange(1, 41):
+            place += np.where(chebyshev.chebval(place, series, tensor=False) < rest, step, -step)
+        time = np.full(len(level), np.inf)
+        low, high = self.low[panel], self.high[panel]
+        time[reached] = (low + (high - low) * (place + 1) / 2) ** self.warp
+        return time
+
+    def rough_panels(self, level: np.ndarray, time: np.ndarray) -> np.ndarray:
+        """The panels whose error could move ``time``, the inverse at ``level``."""
+        case, lower, upper, _ = self.curves
+        doubt = 100 * np.add.reduceat(self.error, self.starts[:-1])
+        matters = (level < self.total + doubt)[case] & (lower <= time[case])
+        return matters & (self.error > TOLERANCE * level[case]) & (upper - lower > 1e-11 * upper)
+
+
+@cache
+def _integrator() -> np.ndarray:
+    """Takes a panel's weighted node values to the series of their running integral."""
+    nodes, weights, _ = rule(ORDER)
+    interpolants = np.linalg.inv(chebyshev.chebvander(2 * nodes[:-1] - 1, ORDER - 1))
+    return (chebyshev.chebint(interpolants, lbnd=-1) / (2 * weights[:-1])).T
+
+
+def event_times(
+    design: Design,
+    cohort: Cohort,
+    parameters: np.ndarray,
+    effects: np.ndarray,
+    levels: Mapping[str, np.ndarray],
+    horizon: float,
+) -> dict[str, np.ndarray]:
+    """When each event's cumulative hazard reaches its ``levels``; infinity if after ``horizon``.
+
+    A level of 0 means that the event is there at entry. ``effects`` is shaped (effects, subjects).
+    """
+    from mcicjm.likelihood import Evaluator
+
+    if not design.hazards:
+        return {}
+    # Panels scale with the fitted follow-up, which a fit from chosen values may not have.
+    design = copy.copy(design)
+    design.horizon = max(design.horizon, horizon)
+    width = min(hazard.panel_width(design.horizon) for hazard in design.hazards.values())
+    panels = horizon / width + 1
+    if panels > PANELS_AT_ONCE:
+        raise ModelError(
+            f"Following subjects to time {horizon:g} would take {panels:,.0f} quadrature panels "
+            "each. Check that the schedules are in the fit's unit of time, or shorten censoring=."
+        )
+    if any(factor.paths for factor in design.factors()):
+        panels += len(cohort.visit_time) / len(cohort)
+    else:
+        cohort = cohort.with_outcome(cohort.entry_time, CENSORED)
+    times = {name: np.empty(len(cohort)) for name in design.hazards}
+    chunks = min(int(len(cohort) * panels / PANELS_AT_ONCE) + 1, len(cohort))
+    for rows in np.array_split(np.arange(len(cohort)), chunks):
+        evaluator = Evaluator(make_arrays(design, cohort.take(rows)))
+        own = {name: level[rows] for name, level in levels.items()}
+        point = parameters, np.ascontiguousarray(effects[:, rows])
+        for name, time in _invert(evaluator, point, own, horizon).items():
+            times[name][rows] = time
+    return times
+
+
+def _evaluate(
+    evaluator: Evaluator, point: tuple[np.ndarray, np.ndarray], segments: Segments, splits: int
+) -> tuple[Curves, dict[str, np.ndarray]]:
+    """The curves over these segments, and by how much onset raises each log hazard."""
+    table = evaluator.arrays.table
+    graphs = evaluator.hazards(segments, np.full(len(table), splits), ORDER)
+    outputs = [out for graph in graphs.values() for out in (graph.log_hazard, graph.onset_effect)]
+    values = evaluator.function(outputs)(*point)
+    panels = next(iter(graphs.values())).nodes.panels
+    log_hazard = np.stack([v.reshape(panels.time.shape) for v in values[::2]], axis=1)[:, :, :-1]
+    if (wrong := np.isnan(log_hazard).any(axis=(1, 2))).any():
+        raise ModelError(
+            f"A hazard is not a number for id {table.ids(panels.case[wrong])}. "
+            "Check the parameters and those subjects' covariates for extreme values."
+        )
+    weighted = np.exp(np.minimum(log_hazard, LARGEST_LOG_HAZARD)) * panels.weights[:, None, :-1]
+    series = (weighted.reshape(-1, ORDER) @ _integrator()).reshape(*weighted.shape[:2], -1)
+    curves = Curves(panels.case, panels.lower, panels.upper, series)
+    return curves, dict(zip(graphs, values[1::2], strict=True))
+
+
+def _invert(
+    evaluator: Evaluator,
+    point: tuple[np.ndarray, np.ndarray],
+    levels: Mapping[str, np.ndarray],
+    horizon: float,
+) -> dict[str, np.ndarray]:
+    design, cohort = evaluator.design, evaluator.arrays.table.cohort
+    count, entry, hidden = len(cohort), cohort.entry_time, str(design.model.hidden)
+    warp = max(hazard.baseline.warp for hazard in design.hazards.values())
+    everything = Segments(np.arange(count), entry, np.full(count, horizon))
+    curves, rises = _evaluate(evaluator, point, everything, splits=0)
+    onset_first = sorted(enumerate(design.hazards), key=lambda pair: pair[1] != hidden)
+    for _ in range(MOST_ROUNDS):
+        times: dict[str, np.ndarray] = {}
+        rough = np.zeros(len(curves.case), bool)
+        for event, name in onset_first:
+            cumulative, level = CumulativeHazard(curves, event, count, warp), levels[name]
+            if design.hazards[name].has_onset:
+                # What is left of the level at onset is used up at the changed rate.
+                spent = np.clip(cumulative.at(times[hidden]), 0, level)
+                rate = np.exp(np.clip(rises[name], -LARGEST_LOG_HAZARD, LARGEST_LOG_HAZARD))
+                level = np.where(np.isfinite(times[hidden]), spent + (level - spent) / rate, level)
+            times[name] = np.where(level > 0, cumulative.inverse(level), entry)
+            rough |= cumulative.rough_panels(level, times[name]) & (level > 0)[curves.case]
+        if not rough.any():
+            return times
+        finer, _ = _evaluate(evaluator, point, Segments(*curves.take(rough)[:3]), splits=3)
+        curves = curves.replacing(rough, finer)
+    raise ModelError(
+        f"The cumulative hazard of id {first_few(cohort.ids[finer.case])} could not be inverted: "
+        "the hazard is too irregular. Check the parameters for extreme values."
+    )
