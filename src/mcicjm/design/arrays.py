@@ -113,7 +113,7 @@ def make_timeline(design: Design, table: Table, splits: np.ndarray, order: int) 
         panels = shared_panels(design, group, table, segments, splits, order)
         for name in group:
             ends_in_it = np.asarray(cohort.status == name)[table.subject] & (name != hidden)
-            nodes[name] = design.hazards[name].nodes(table, panels, ends_in_it)
+            nodes[name] = design.hazards[name].nodes(table, panels, ends_in_it & (exit == 0))
     return Timeline(steps, nodes, splits)
 
 
@@ -132,4 +132,5 @@ def shared_panels(
     breaks = [found for hazard in hazards for found in hazard.breaks(table, end)]
     width = min(hazard.panel_width(design.horizon) for hazard in hazards)
     warp = max(hazard.baseline.warp for hazard in hazards)
-    return make_panels(segments, breaks, width, warp, splits, order)
+    per_node = sum(hazard.numbers_per_node() for hazard in hazards)
+    return make_panels(segments, breaks, width, warp, splits, order, per_node)

@@ -16,7 +16,7 @@ from mcicjm.design.formulas import Column, Formula, Part, products
 from mcicjm.design.frames import Frame, Table, ranks_of
 from mcicjm.design.links import Breaks, Link, Reference
 from mcicjm.design.parameters import COEFFICIENTS, ONE
-from mcicjm.design.predictors import NO_LATENT, Catalogue, Predictor, Term
+from mcicjm.design.predictors import NO_LATENT, Catalogue, Predictor, Term, offset_part
 from mcicjm.design.quadrature import BLOCK, Panels
 from mcicjm.errors import DataError, ModelError, Problems, suggest
 from mcicjm.spec import Baseline
@@ -60,7 +60,7 @@ class Hazard:
         layout = catalogue.layout
         for column in self.columns:
             self._add(column, layout.add(name, column.name, COEFFICIENTS), catalogue)
-        self.offsets = [Column(code, (Part(formula.factors[code], 0),)) for code in formula.offsets]
+        self.offsets = [Column(c, (offset_part(formula.factors[c]),)) for c in formula.offsets]
         for column in self.offsets:
             self._add(column, ONE, catalogue)
         if frailty:
@@ -127,6 +127,11 @@ class Hazard:
     def panel_width(self, horizon: float) -> float:
         return min(self.baseline.panel_width(), horizon / 2 if self.targets else math.inf)
 
+    def numbers_per_node(self) -> int:
+        """Roughly how many floats ``nodes`` holds at once for each node."""
+        functions = sum(len(self.markers[link.marker].basis) for link in self.links)
+        return 10 + 2 * (len(self.targets) + functions + len(self.baseline.names()))
+
     def breaks(self, table: Table, end: np.ndarray) -> Breaks:
         """The times, up to each case's ``end``, at which the hazard jumps or has a corner."""
         cases = np.arange(len(table))
@@ -144,7 +149,8 @@ class Hazard:
         """Each link's operator on its marker's basis, shaped (functions, rows)."""
         assert frame.time is not None
         end = np.zeros(len(frame.table))
-        np.maximum.at(end, frame.case, frame.time)
+        # A little further, since a slope must also keep clear of a jump just after the last node.
+        np.maximum.at(end, frame.case, frame.time + 1e-3 * frame.table.horizon)
         return {
             link: link.apply(marker.basis_at, frame, marker.breaks(frame.table, end))
             for link in self.links
@@ -158,7 +164,7 @@ class Hazard:
         return index
 
     def nodes(self, table: Table, panels: Panels, happened: np.ndarray | None = None) -> Nodes:
-        """The arrays on these panels. ``happened`` marks the cases seen to have the event."""
+        """The arrays on these panels. ``happened`` marks the cases with the event at time 0."""
         # Terms such as log(time) need no value at 0, unless the event itself happened then.
         unused = (panels.time == 0) & (True if happened is None else ~happened[panels.case, None])
         panels = dataclasses.replace(

@@ -118,7 +118,11 @@ def _slope(at: Callable[..., np.ndarray], time: np.ndarray, frame: Frame, breaks
         close = (near.real == frame.case) & (np.abs(time - near.imag) < 2 * step)
         side = np.where((time > near.imag) | ((time == 0) & (near.imag == 0)), 1, -1)
         centre = np.where(close, near.imag + 2 * side * step, centre)
-    return (at(centre + step, step_time=time) - at(centre - step, step_time=time)) / (2 * step)
+    left, right = (at(centre + shift, step_time=time) for shift in (-step, step))
+    slope = (right - left) / (2 * step)
+    if (centre != time).any():
+        slope += (time - centre) * (left - 2 * at(centre, step_time=time) + right) / step**2
+    return slope
 
 
 def _integral(
@@ -132,7 +136,11 @@ def _integral(
     table = frame.table
     latest = np.zeros(len(table))
     np.maximum.at(latest, frame.case, end)
-    grid = np.arange(0, latest.max(initial=0), table.horizon / 32)
+    # Finer towards 0, where terms such as sqrt(time) bend, and coarser far past the follow-up.
+    beyond = np.arange(16 * np.log2(max(latest.max(initial=0) / table.horizon, 1)))
+    grid = (
+        table.horizon * np.r_[0.5 ** np.arange(20, 5, -1), np.arange(32) / 32, 2 ** (beyond / 16)]
+    )
     case, step = np.nonzero(grid < latest[:, None])
     inner = [(c[(t > 0) & (t < latest[c])], t[(t > 0) & (t < latest[c])]) for c, t in breaks]
     pairs = [(frame.case, begin), (frame.case, end), (case, grid[step]), *inner]
@@ -145,6 +153,9 @@ def _integral(
     )
     running = np.zeros((np.shape(pieces)[0], len(keys)))
     running[:, same + 1] = pieces
+    # Each case starts again from zero, or the others' areas would swamp its digits.
+    firsts = np.flatnonzero(np.diff(keys.real, prepend=-1))
+    running[:, firsts[1:]] = -np.add.reduceat(running, firsts, axis=1)[:, :-1]
     running = running.cumsum(axis=1)
     return running[:, where[len(end) : 2 * len(end)]] - running[:, where[: len(end)]]
 

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from mcicjm.design.expressions import variable_name
 from mcicjm.design.factors import Factor
 from mcicjm.design.frames import Table, label, ranks_of, starts_of, unseen_levels
 from mcicjm.design.outcomes import Outcome, Rows
@@ -99,10 +100,15 @@ def plan_models(
     return found
 
 
+def _is_coded(factor: Factor) -> bool:
+    """Whether it takes a column's own values as levels, unlike ``C(age > 60)``."""
+    return factor.wrapper in ("C", "strata") and variable_name(factor.expression.tree) is not None
+
+
 def _as_used(name: str, uses: Sequence[Factor]) -> str:
     """The term by which a covariate predicts another."""
     for factor in uses:
-        if factor.wrapper in ("C", "strata") and factor.covariates == [name]:
+        if _is_coded(factor):
             return f"C({quoted(name)})"
         if factor.covariates == [name] and not factor.timed and not factor.wrapper:
             return factor.code
@@ -114,7 +120,7 @@ def _levels(table: Table, name: str, uses: Sequence[Factor]) -> tuple[Any, ...]:
         return table.kinds[name].levels
     values = table.values(name)
     distinct = np.unique(values[~np.isnan(values)])
-    coded = any(f.wrapper in ("C", "strata") and not f.expression.functions for f in uses)
+    coded = any(map(_is_coded, uses))
     return tuple(distinct.tolist()) if coded or len(distinct) <= 2 else ()
 
 

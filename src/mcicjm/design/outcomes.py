@@ -10,9 +10,9 @@ import numpy as np
 
 from mcicjm.data import Readings
 from mcicjm.design.factors import Factor
-from mcicjm.design.formulas import Part, products
+from mcicjm.design.formulas import products
 from mcicjm.design.frames import Frame, Table, starts_of
-from mcicjm.design.predictors import Predictor
+from mcicjm.design.predictors import Predictor, offset_part
 from mcicjm.design.responses import Response
 from mcicjm.errors import DataError
 from mcicjm.spec import Family
@@ -32,7 +32,7 @@ class Outcome:
 
     def rows(self, kind: RowKind, frame: Frame, lower: np.ndarray, upper: np.ndarray) -> Rows:
         """The arrays for readings of one kind, between these bounds, on the rows of ``frame``."""
-        offsets = products([[Part(factor, 0)] for factor in self.offsets], frame)
+        offsets = products([[offset_part(factor)] for factor in self.offsets], frame)
         columns = {
             name: frame.get(source) if isinstance(source, str) else np.full(len(frame), source)
             for name, source in self.family.columns().items()
@@ -40,7 +40,7 @@ class Outcome:
         return Rows(
             outcome=self,
             kind=kind,
-            name=f"{self.name}_{kind}",
+            name=f"{self.name!r}_{kind}",
             frame=frame,
             starts=starts_of(frame.case, len(frame.table)),
             basis=self.predictors[0].basis_at(frame),

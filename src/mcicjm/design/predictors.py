@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from mcicjm.design.formulas import Column, Part, products
 from mcicjm.design.frames import Frame, Table
 from mcicjm.design.links import Breaks
 from mcicjm.design.parameters import COEFFICIENTS, ONE, ZERO, Layout
+from mcicjm.errors import ModelError
 
 NO_LATENT = -1
 
@@ -36,6 +37,12 @@ def term_table(terms: Sequence[Term], size: int) -> np.ndarray:
     if not any(term.target == size - 1 for term in terms):
         terms = [*terms, Term(max(size - 1, 0), ZERO, 0, NO_LATENT)]
     return np.array(sorted(terms), dtype=np.int64)
+
+
+def offset_part(factor: Any) -> Part:
+    if factor.is_category or len(factor.names) > 1:
+        raise ModelError(f"The term {factor.code!r} must be one column of numbers.")
+    return Part(factor, 0)
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,10 @@ from numpy.polynomial import legendre
 
 from mcicjm.design.frames import ordered_key, ranks_of
 from mcicjm.design.links import Breaks
+from mcicjm.errors import ModelError
 
 BLOCK = 8
+MOST_BYTES = 8e9
 # The positive nodes on [-1, 1]. The weights follow from them.
 _NODES = {
     7: [0.4342437493468025580, 0.7745966692414833770, 0.9604912687080202834],
@@ -68,9 +70,18 @@ class Panels:
 
 
 def make_panels(
-    segments: Segments, breaks: Breaks, width: float, warp: int, splits: np.ndarray, order: int
+    segments: Segments,
+    breaks: Breaks,
+    width: float,
+    warp: int,
+    splits: np.ndarray,
+    order: int,
+    numbers_per_node: int = 4,
 ) -> Panels:
-    """Cut segments at breaks and to at most ``width``, then halve each case's ``splits`` times."""
+    """Cut segments at breaks and to at most ``width``, then halve each case's ``splits`` times.
+
+    Refuses panels on which ``numbers_per_node`` floats a node would not fit in memory.
+    """
     segment, lower = np.arange(len(segments.case)), segments.lower
     if breaks and len(segment):
         keys = np.unique(np.concatenate([ordered_key(*pair) for pair in breaks]))
@@ -82,9 +93,15 @@ def make_panels(
         segment, lower = pieces.real.astype(int), pieces.imag
     last = np.diff(segment, append=-1) != 0
     upper = np.where(last, segments.upper[segment], np.roll(lower, -1))
-    counts = np.maximum(np.ceil((upper - lower) / width - 1e-9), 1).astype(int)
-    counts <<= splits[segments.case[segment]] * (upper > lower)
-    piece, rank = ranks_of(counts)
+    counts = np.maximum(np.ceil((upper - lower) / width - 1e-9), 1)
+    counts *= 2.0 ** (splits[segments.case[segment]] * (upper > lower))
+    if (size := 8 * numbers_per_node * (order + 1) * counts.sum()) > MOST_BYTES:
+        raise ModelError(
+            f"Integrating the hazards over {counts.sum():,.0f} stretches of time, up to time "
+            f"{upper.max():g}, would need about {size / 1e9:,.0f} GB. Use fewer subjects or times "
+            "at once, a baseline with fewer terms, or fewer changes in step() covariates."
+        )
+    piece, rank = ranks_of(counts.astype(int))
     low, high = lower[piece] ** (1 / warp), upper[piece] ** (1 / warp)
     step = (high - low) / counts[piece]
     low = low + step * rank

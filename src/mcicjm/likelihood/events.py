@@ -37,10 +37,10 @@ class HazardGraph:
         hazard, panels, parameters = graph.design.hazards[event], nodes.panels, graph.parameters
 
         def data(name: str, value: Any) -> Tensor:
-            return graph.data(f"{prefix}{event}_{name}", value)
+            return graph.data(f"{prefix}{event!r}_{name}", value)
 
         terms = term_table(hazard.terms, ONSET + 1 + len(hazard.targets))
-        weights = graph.combine(event, terms, features)
+        weights = graph.combine(repr(event), terms, features)
         self.onset_effect = weights[ONSET]
         rows = [CONSTANT, *(hazard.targets[shape] for shape in hazard.shapes)]
         log_hazard = kernels.node_sum(
@@ -112,15 +112,21 @@ def transitions(
     The hazards in ``changed`` rise at onset, so survival from them does not factor out and is
     included. ``case`` and ``node_case`` give the case of each segment and of each block of nodes.
     """
+    alone = kernels.onset_step(onset.log_cumulative)[0]
     if not changed:
-        return kernels.onset_step(onset.log_cumulative)[0]
-    healthy, ill, net_rate = -pt.exp(onset.log_cumulative), 0, pt.exp(onset.log_hazard)
+        return alone
+    healthy, ill, excess = alone[0], 0, 0
     for hazard in changed:
         healthy -= pt.exp(hazard.log_cumulative)
         ill -= pt.exp(hazard.log_cumulative + hazard.onset_effect[case])
-        net_rate -= pt.expm1(hazard.onset_effect)[node_case][:, None] * pt.exp(hazard.log_hazard)
-    falls_ill, _ = onset.log_integral(onset.log_hazard - onset.running_integral(net_rate))
-    return pt.stack([healthy, ill + falls_ill, ill])
+        excess += pt.expm1(hazard.onset_effect)[node_case][:, None] * pt.exp(hazard.log_hazard)
+    # The chance of onset has a closed form, and only the survival is averaged over its time. A
+    # plain integral could exceed 1 without bound where the panels cannot follow a huge hazard.
+    log_density = onset.log_hazard - onset.running_integral(pt.exp(onset.log_hazard))
+    weighted, _ = onset.log_integral(log_density + onset.running_integral(excess))
+    mass, _ = onset.log_integral(log_density)
+    spared = pt.where(pt.isinf(mass), 0.0, weighted - mass)
+    return pt.stack([healthy, alone[1] + ill + spared, ill])
 
 
 class Events:
@@ -138,7 +144,7 @@ class Events:
         for name, hazard in self.hazards.items():
             if name == hidden:
                 continue
-            happened = graph.data(f"{name}_happened", arrays.happened(name))
+            happened = graph.data(f"{name!r}_happened", arrays.happened(name))
             if steps is not None and design.hazards[name].has_onset:
                 changed.append(hazard)
                 at_exit += happened * hazard.onset_effect

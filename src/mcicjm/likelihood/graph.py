@@ -81,11 +81,12 @@ class Graph:
                 factor = self.design.latent_factor(gaps.item)
                 products = self.design.catalogue.covariates
                 uses = [any(part.factor is factor for part in parts) for parts in products]
-                uses_it = self.data(f"uses_{gaps.rows.outcome.name}", np.array(uses, float))
-                self.covariates *= 1 + uses_it[:, None] * (value - 1)
+                uses_it = self.data(f"{gaps.rows.name}_uses", np.array(uses, float))[:, None]
+                self.covariates *= uses_it * value + (1 - uses_it)
         self.fixed = self._fixed()
 
     def data(self, name: str, value: Any) -> Tensor:
+        """The variable of this name. Quote users' names in it, so that no two can collide."""
         if name not in self._stored:
             self._stored[name] = self._store(name, np.asarray(value, order="C"))
         return self._stored[name]
@@ -102,7 +103,7 @@ class Graph:
         return self.combine("feature", self.design.feature_terms(random=True), effects)
 
     def scalar(self, submodel: str, term: str) -> Tensor:
-        layout, name = self.design.layout, f"{submodel}_{term}"
+        layout, name = self.design.layout, f"{submodel!r}_{term!r}"
         if (submodel, term) in layout.fixed:
             return self.data(f"{name}_value", layout.fixed[submodel, term])
         return self.parameters[self.data(f"{name}_position", layout.position[submodel, term])]
@@ -134,11 +135,11 @@ class Graph:
     def impute(self, gaps: Any, features: Tensor) -> Tensor:
         """Fill a covariate's gaps from its model. Their density is then that of the noise."""
         name, outcome = gaps.item.name, gaps.rows.outcome
-        value = self.data(f"{outcome.name}_known", gaps.known)
+        value = self.data(f"{gaps.rows.name}_known", gaps.known)
         if len(gaps.rows):
             (mean,) = self.predict(gaps.rows, features)
-            noise = self._noise[name][self.data(f"{outcome.name}_noise_index", gaps.noise)]
-            places = self.data(f"{outcome.name}_places", gaps.places)
+            noise = self._noise[name][self.data(f"{gaps.rows.name}_noise", gaps.noise)]
+            places = self.data(f"{gaps.rows.name}_places", gaps.places)
             value = pt.inc_subtensor(
                 value[places], mean + self.scalar(outcome.name, "sigma") * noise
             )

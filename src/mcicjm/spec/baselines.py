@@ -142,7 +142,7 @@ class Weibull(Baseline):
         empty = pt.eq(upper, lower)
         ratio = pt.where(lower > 0, lower / upper, 1.0)
         exact = pt.where(lower > 0, -pt.expm1(shape * pt.log(ratio)), 1.0)
-        relative = pt.exp((shape[:, None] - 1) * (log_time - log_time[:, -1:]))
+        relative = pt.exp((shape[:, None] - 1) * (log_time - log_time[:, -1, None]))
         summed = shape * pt.sum(weights / pt.where(empty, 1.0, upper)[:, None] * relative, axis=1)
         correction = pt.log(pt.where(empty, 1.0, exact) / pt.where(empty, 1.0, summed))
         extra = pt.log(shape)[:, None] - log_time + correction[:, None] * (weights > 0)

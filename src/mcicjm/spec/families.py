@@ -149,8 +149,18 @@ class StudentT(_Symmetric):
         pt, df = _pt(), p["df"]
         # The smaller tail, in a form that is smooth at zero and cancels nowhere.
         root = pt.sqrt(z**2 + df)
-        tail = pt.betainc(df / 2, df / 2, df / (2 * root * (root + pt.where(z < 0, -z, z))))
-        return pt.where(z < 0, pt.log(pt.where(z < 0, tail, 0.5)), pt.log1p(-tail))
+        a, x = df / 2, df / (2 * root * (root + pt.where(z < 0, -z, z)))
+        # Before betainc underflows, the first terms of its continued fraction take over.
+        lead = a * (pt.log(x) + pt.log1p(-x)) + pt.gammaln(df) - 2 * pt.gammaln(a) - pt.log(a)
+        far, fraction = lead < -300, 1.0
+        small = pt.where(far, x, 0.0)
+        for m in (3, 2, 1, 0):
+            even = (m + 1) * (a - m - 1) / ((a + 2 * m + 1) * (a + 2 * m + 2))
+            odd = (a + m) * (df + m) / ((a + 2 * m) * (a + 2 * m + 1))
+            fraction = 1 - odd * small / (1 + even * small / fraction)
+        tail = pt.betainc(a, a, pt.where(far, 0.25, x))
+        lower = pt.where(far, lead - pt.log(fraction), pt.log(pt.where(z < 0, tail, 0.5)))
+        return pt.where(z < 0, lower, pt.log1p(-pt.where(far, 0.0, tail)))
 
     def sample(self, rng: np.random.Generator, eta: np.ndarray, p: Values) -> np.ndarray:
         return eta + p["sigma"] * rng.standard_t(p["df"], eta.shape)
