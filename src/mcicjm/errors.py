@@ -33,6 +33,10 @@ class ConvergenceWarning(UserWarning):
     """The draws of a fit should not be trusted yet."""
 
 
+class DataWarning(UserWarning):
+    """The data may not mean what the model takes them to mean."""
+
+
 class ExtrapolationWarning(UserWarning):
     """An answer reaches past the follow-up that the model was fitted on."""
 

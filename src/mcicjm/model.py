@@ -15,10 +15,11 @@ import xarray as xr
 
 from mcicjm.data import Cohort
 from mcicjm.design import Arrays, Design, make_arrays, plan_priors
+from mcicjm.design.endpoints import guard
 from mcicjm.design.model import parse_formulas
 from mcicjm.design.outline import outline
 from mcicjm.design.parameters import PriorPlan, prior_frame
-from mcicjm.errors import ModelError, suggest
+from mcicjm.errors import ModelError, Problems, suggest
 from mcicjm.fits.chosen import fit_at
 from mcicjm.spec import Description
 from mcicjm.spec.base import is_number
@@ -81,8 +82,16 @@ class JointModel(Description):
         return f'<table class="tex2jax_ignore mathjax_ignore">{body}</table>'
 
     def _prepare(self, cohort: Cohort) -> tuple[Arrays, PriorPlan]:
-        arrays = make_arrays(*Design.learn(self, cohort))
-        return arrays, plan_priors(arrays)
+        design, cohort = Design.learn(self, cohort)
+        arrays, problems = make_arrays(design, cohort), Problems()
+        with problems.collect():
+            plan = plan_priors(arrays)
+        with problems.collect():
+            guard(design, cohort)
+        problems.raise_any()
+        for response in design.responses.values():
+            response.warn_of_piles(design.markers[response.marker].family, cohort)
+        return arrays, plan
 
     def prior_table(self, cohort: Cohort) -> pd.DataFrame:
         """Every prior that a fit to this cohort would use, indexed by the keys of ``priors=``."""
@@ -130,6 +139,8 @@ class JointModel(Description):
         -----
         ConvergenceWarning
             Naming the parameters that have not converged, and the remedy.
+        DataWarning
+            If a rule on a marker's readings nearly reproduces an event.
 
         Raises
         ------

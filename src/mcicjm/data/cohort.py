@@ -252,6 +252,11 @@ class Cohort:
         return self._records.notes
 
     @property
+    def rules(self) -> dict[str, Any]:
+        """The rule behind each status that ``derive_endpoint`` gave."""
+        return dict(self._records.rules)
+
+    @property
     def unit(self) -> str | None:
         """The unit of time in the plural, if it was stated."""
         return self._records.unit
@@ -392,6 +397,11 @@ class Cohort:
                 f"{name} must be a time of 0 or more, or one for each of the {len(self)} subjects."
             )
         return np.full(len(self), values)
+
+
+def require_cohort(cohort: object) -> None:
+    if not isinstance(cohort, Cohort):
+        raise DataError(f"Expected a Cohort, not a {type(cohort).__name__}: put the tables in one.")
 
 
 def _index(positions: ArrayLike) -> np.ndarray:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -98,6 +99,7 @@ class Records:
     limits: Mapping[str, Limits]
     notes: tuple[str, ...] = ()
     origin: np.ndarray | None = None
+    rules: Mapping[str, Any] = field(default_factory=dict)
 
     def noting(self, *notes: str) -> Records:
         return replace(self, notes=self.notes + notes)
@@ -218,6 +220,10 @@ class Records:
         return replace(
             self,
             unit=unit,
+            rules={
+                name: replace(rule, window=rule.window and rule.window * old / new)
+                for name, rule in self.rules.items()
+            },
             entry=self.entry * old / new,
             exit=self.exit * old / new,
             visits=replace(self.visits, time=self.visits.time * old / new),

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from mcicjm.data import ANY_EVENT, CENSORED, Cohort
+from mcicjm.design.endpoints import check_endpoint
 from mcicjm.design.frames import Table, label, ranks_of, starts_of
 from mcicjm.design.quadrature import Segments
 from mcicjm.errors import DataError, Problems, first_few
@@ -19,7 +20,7 @@ NO_EXAM = 2  # in the table of log chances, after those of starting healthy and 
 
 def align(model: Description, cohort: Cohort) -> Cohort:
     """The cohort with the model's event names as statuses, cut as the model asks, and checked."""
-    if not model.events:
+    if not model.events and not model.endpoints:
         return cohort
     hidden = model.hidden
     status = _statuses(model, cohort)
@@ -28,16 +29,18 @@ def align(model: Description, cohort: Cohort) -> Cohort:
         status[cohort.exam_subject[at_exit]] = hidden
     if cohort.status is None or (status != cohort.status).any():
         cohort = cohort.with_outcome(cohort.exit_time, status)
-    if hidden is None:
-        return cohort
-    event = model.events[hidden]
-    assert isinstance(event, HiddenEvent)
-    if event.after_positive == "stop":
-        cohort = cohort.stop_at_first_positive(hidden)
     problems = Problems()
-    _check_statuses(hidden, event, cohort, problems)
-    with problems.collect():
-        _check_histories(event, cohort, problems)
+    if hidden is not None:
+        event = model.events[hidden]
+        assert isinstance(event, HiddenEvent)
+        if event.after_positive == "stop":
+            cohort = cohort.stop_at_first_positive(hidden)
+        _check_statuses(hidden, event, cohort, problems)
+        with problems.collect():
+            _check_histories(event, cohort, problems)
+    for name, rule in model.endpoints.items():
+        with problems.collect():
+            check_endpoint(name, rule, cohort, problems)
     problems.raise_any()
     return cohort
 
@@ -45,20 +48,21 @@ def align(model: Description, cohort: Cohort) -> Cohort:
 def _statuses(model: Description, cohort: Cohort) -> np.ndarray:
     if cohort.status is None:
         return np.full(len(cohort), CENSORED, object)
-    known = {name.strip().casefold(): name for name in [*model.events, CENSORED]}
-    if len(model.events) == 1:
-        known.setdefault(ANY_EVENT, next(iter(model.events)))
+    names = [*model.events, *model.endpoints]
+    known = {name.strip().casefold(): name for name in [*names, CENSORED]}
+    if len(model.events or names) == 1:
+        known.setdefault(ANY_EVENT, names[0])
     codes, found = pd.factorize(cohort.status)
     if unknown := [status for status in found if status.casefold() not in known]:
         ids = first_few(cohort.ids[np.isin(cohort.status, unknown)])
         if unknown == [ANY_EVENT]:
             raise DataError(
                 f"The status in subjects says only whether an event happened (id {ids}), but the "
-                f"model has the events {first_few(model.events)}. Give each status by name."
+                f"model has the events {first_few(names)}. Give each status by name."
             )
         raise DataError(
             f"The model has no event for the status {first_few(unknown)} in subjects (id {ids}); "
-            f"its events are {first_few(model.events)}. Add one, or treat the status as censoring "
+            f"its events are {first_few(names)}. Add one, or treat the status as censoring "
             f"with Cohort(..., censored={[CENSORED, *unknown[:5]]})."
         )
     return np.array([known[status.casefold()] for status in found], object)[codes]

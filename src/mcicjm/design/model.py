@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from mcicjm.data import Cohort
+from mcicjm.data.cohort import require_cohort
 from mcicjm.design import missing
 from mcicjm.design.exams import align
 from mcicjm.design.factors import Factor
@@ -21,7 +22,7 @@ from mcicjm.design.outcomes import Outcome
 from mcicjm.design.parameters import ONE
 from mcicjm.design.predictors import Catalogue, Predictor, Term, term_table
 from mcicjm.design.responses import Response
-from mcicjm.errors import DataError, ModelError, Problems
+from mcicjm.errors import ModelError, Problems, suggest
 from mcicjm.spec import (
     Description,
     Gaussian,
@@ -346,11 +347,6 @@ class Design:
         return term_table(terms, size + len(self.effects) * random)
 
 
-def require_cohort(cohort: object) -> None:
-    if not isinstance(cohort, Cohort):
-        raise DataError(f"Expected a Cohort, not a {type(cohort).__name__}: put the tables in one.")
-
-
 def parse_formulas(model: Description) -> tuple[dict[str, Formula], ...]:
     """The markers' fixed and random formulas, and the events'. Needs no data."""
     found: tuple[dict[str, Formula], ...] = ({}, {}, {})
@@ -365,4 +361,13 @@ def parse_formulas(model: Description) -> tuple[dict[str, Formula], ...]:
         with problems.collect():
             found[2][name] = Formula(event.formula, name, hazard=True)
     problems.raise_any()
+    columns = [
+        name for f in found[0].values() if f.response for name in f.response.expression.variables
+    ]
+    for name, rule in model.endpoints.items():
+        if rule.marker not in columns:
+            raise ModelError(
+                f"The endpoint {name!r} is a rule on the column {rule.marker!r}, which is not the "
+                f"response of any marker. {suggest(rule.marker, columns)}"
+            )
     return found

@@ -15,7 +15,8 @@ def outline(model: Description) -> dict[str, list[tuple[str, str]]]:
     ]
     events = []
     for name, event in model.events.items():
-        events.append((name, f"{event.formula}; {event.baseline}" + "; frailty" * event.frailty))
+        flags = "; frailty" * event.frailty + "; declared distinct" * event.distinct
+        events.append((name, f"{event.formula}; {event.baseline}{flags}"))
         if isinstance(event, HiddenEvent):
             chances = ("sensitivity", "specificity", "prevalence")
             values = [f"{t} {v}" for option in chances for t, v in event.accuracy(option).items()]
@@ -26,6 +27,7 @@ def outline(model: Description) -> dict[str, list[tuple[str, str]]]:
     sections = {
         "Markers": markers,
         "Events": events,
+        "Endpoints (no hazard)": [(name, str(rule)) for name, rule in model.endpoints.items()],
         "Options": options,
         "Priors given": [(": ".join(key), str(prior)) for key, prior in model.priors.items()],
         "Default priors (s is a marker's SD; prior_table(cohort) has the numbers)": _defaults(

@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mcicjm.data import Readings
+from mcicjm.data import Cohort, Readings
+from mcicjm.data.audit import pile_findings
 from mcicjm.design.expressions import variable_name
 from mcicjm.design.factors import Factor
 from mcicjm.design.frames import Frame, Table, label
 from mcicjm.errors import DataError, ModelError, first_few, suggest
+from mcicjm.log import logger
 from mcicjm.spec import Family
 
 _YES_NO = {"no": 0, "false": 0, "negative": 0, "absent": 0, "n": 0}
@@ -28,6 +30,8 @@ class Response:
         self.variables = factor.expression.variables
         #: The column, if the left side is nothing more than that.
         self.column = variable_name(factor.expression.tree)
+        #: Whether it is a condition, such as ``I(psa > 4)``.
+        self.compares = any(isinstance(n, ast.Compare) for n in ast.walk(factor.expression.tree))
         if factor.wrapper or not self.variables or "ns" in factor.expression.functions:
             raise ModelError(
                 f"The response {factor.code!r} must be a column or a transform of one."
@@ -65,10 +69,17 @@ class Response:
         if (labels := family.labels()) is not None:
             values = self._positions(labels, family, table)
             return Readings(values, values)
-        if any(isinstance(node, ast.Compare) for node in ast.walk(self.factor.expression.tree)):
+        if self.compares:
             values = self._categories(table).to_numpy(float)
             return Readings(values, values)
         return self._transformed(table)
+
+    def warn_of_piles(self, family: Family, cohort: Cohort) -> None:
+        """Say so if a family that could model assay limits is given what look like substitutes."""
+        if type(family).log_tail is not Family.log_tail and not self.compares:
+            for name in set(self.variables) & set(cohort.names("measurements")):
+                for found in pile_findings(cohort, name, cohort.readings(name)):
+                    logger.warning(f"{found.finding} {found.advice}")
 
     def _categories(self, table: Table) -> pd.Series:
         if self.column is not None:
