@@ -1,3 +1,14 @@
-"""In preparation."""
+"""Plots. Each takes ``ax=`` and returns it, and matplotlib is imported only when one is drawn."""
 
-__all__: list[str] = []
+from mcicjm.plots.cohort import exams, incidence, trajectories
+from mcicjm.plots.fits import baseline_hazard, fitted_trajectories, forest, mean_trajectory
+
+__all__ = [
+    "baseline_hazard",
+    "exams",
+    "fitted_trajectories",
+    "forest",
+    "incidence",
+    "mean_trajectory",
+    "trajectories",
+]

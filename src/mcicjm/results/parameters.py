@@ -15,7 +15,7 @@ from mcicjm.errors import ModelError, suggest
 from mcicjm.fits import design_of, parameter_draws
 from mcicjm.fits.diagnostics import mixing
 from mcicjm.fits.format import PRIORS
-from mcicjm.results.intervals import interval
+from mcicjm.results.intervals import interval, moments
 from mcicjm.spec.base import is_number
 
 
@@ -43,9 +43,8 @@ def summary(idata: xr.DataTree, *, prob: float = 0.95, baseline: bool = False) -
     chosen.sort(key=lambda key: order.index(key[0]) if key[0] in order else len(order))
     draws = parameter_draws(idata)[:, :, [design.layout.position[key] for key in chosen]]
     flat = draws.reshape(draws.shape[0] * draws.shape[1], len(chosen))
-    columns = {"mean": flat.mean(axis=0), "sd": flat.std(axis=0, ddof=int(len(flat) > 1))}
     index = pd.MultiIndex.from_tuples(chosen, names=["submodel", "term"])
-    return pd.DataFrame(columns | interval(flat, prob) | mixing(draws), index)
+    return pd.DataFrame(moments(flat, prob) | mixing(draws), index)
 
 
 def hazard_ratios(
