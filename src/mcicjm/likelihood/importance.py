@@ -1,0 +1,355 @@
+"""The random-effect step: each subject's unknowns given its record, by importance sampling.
+
+For every parameter draw, the random effects and the gaps in continuous covariates are sampled and
+the missing categories are summed over. Every choice (proposal, quadrature, number of samples) is
+made subject by subject from shared points, so no subject's result depends on the others.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from mcicjm.data import Cohort
+from mcicjm.design import Design, make_arrays
+from mcicjm.errors import ConvergenceWarning, DataError, ModelError, first_few
+from mcicjm.likelihood.evaluator import MOST_SPLITS, QUADRATURE_TOLERANCE
+from mcicjm.likelihood.proposals import (
+    Points,
+    Proposals,
+    effective_size,
+    normalised,
+    standard_points,
+)
+from mcicjm.likelihood.replicas import Block, Question, Replicas, fit_sites, locate_gaps
+
+LEAST_SAMPLES, LEAST_IN_ALL = 16, 2048  # per draw, and over all draws
+MOST_GROWTH = 64  # of a subject's samples per draw
+# Weights normalised within a draw bias a mean by about their squared coefficient of variation over
+# the number of samples, times a fraction of an SD. Samples are added to keep that ratio below:
+BIAS = 0.02
+PILOTS = (128, 256, 512, 512, 1024, 1024, 2048, 2048)
+# What is held at once: subjects, rows and nodes in one graph, answers, and one subject's answers.
+BLOCK, GRAPH_ROWS, ANSWERS, MOST_ANSWERS = 2048, 400_000, 12_000_000, 60_000_000
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Weighted samples for some subjects of a cohort.
+
+    Attributes
+    ----------
+    subjects
+        Their positions in the cohort.
+    weights
+        Shaped (subjects, draws, samples), summing to one within each draw. Where categories are
+        missing, the last axis runs over each sample's ``completions`` in turn.
+    answers
+        Those to the question, shaped (answers, subjects, draws, samples).
+    log_likelihood, error, ess
+        Shaped (subjects, draws): the marginal log-likelihood, its Monte Carlo standard error (as
+        for independent samples, so on the safe side), and the effective sample size.
+    """
+
+    subjects: np.ndarray
+    completions: int
+    weights: np.ndarray
+    answers: np.ndarray
+    log_likelihood: np.ndarray
+    error: np.ndarray
+    ess: np.ndarray
+
+    def by_draw(self, values: np.ndarray) -> np.ndarray:
+        """The mean within each draw, of values that end in the axes of ``weights``."""
+        return np.einsum("...nds,nds->...nd", values, self.weights)
+
+    def mean(self, values: np.ndarray) -> np.ndarray:
+        return self.by_draw(values).mean(axis=-1)
+
+    def quantiles(self, values: np.ndarray, levels: list[float]) -> np.ndarray:
+        """Those over all draws and samples, with the levels on a new first axis."""
+        count, draws, _ = self.weights.shape
+        weights = self.weights.reshape(count, -1) / draws
+        rows = np.arange(count)
+        result = np.empty((len(levels), *values.shape[:-2]))
+        for index in np.ndindex(values.shape[:-3]):
+            own = values[index].reshape(count, -1)
+            order = own.argsort(axis=1)
+            below = np.take_along_axis(weights, order, axis=1).cumsum(axis=1)
+            for k, level in enumerate(levels):
+                # The margin keeps rounding from deciding between equally weighted draws.
+                place = np.minimum((below < level - 1e-9).sum(axis=1), own.shape[1] - 1)
+                result[k, *index] = own[rows, order[rows, place]]
+        return result
+
+
+def sample_subjects(
+    design: Design,
+    cohort: Cohort,
+    draws: np.ndarray,
+    question: Question | None = None,
+    *,
+    seed: int = 0,
+    samples: int | None = None,
+    events: bool = True,
+) -> Iterator[Samples]:
+    """Weighted samples of every subject once, a few subjects at a time and in no fixed order.
+
+    Parameters
+    ----------
+    design, cohort
+        The model, and a cohort that ``design.conform`` has returned.
+    draws
+        Parameter vectors, shaped (draws, layout).
+    question
+        What to compute at each sample, such as ``Latent`` or a forecast.
+    seed
+        Scrambles the Sobol points.
+    samples
+        The least number per draw. Subjects whose weights are uneven get more.
+    events
+        Whether to condition on the statuses and exams, or on the readings alone.
+    """
+    sampler = _Sampler(design, draws, question or Question(), seed, samples)
+    for first in range(0, len(cohort), BLOCK):
+        own = cohort.take(np.arange(first, min(first + BLOCK, len(cohort))))
+        arrays = make_arrays(design, own)
+        sites = fit_sites(arrays, sampler.typical)
+        yield from sampler.sample(Block(arrays, first, sites, sampler.question, events))
+    for ids, problem in [
+        (sampler.uneven, "the random effects' weights stay uneven: see `ess`, and raise samples="),
+        (sampler.rough, "the hazards change too fast to integrate well: check the time's scale"),
+    ]:
+        if ids:
+            warnings.warn(f"For id {first_few(ids)}, {problem}.", ConvergenceWarning, stacklevel=4)
+
+
+def _power_of_two(least: np.ndarray | float) -> np.ndarray:
+    return 2 ** np.ceil(np.log2(np.maximum(least, 1)) - 1e-9).astype(int)
+
+
+class _Sampler:
+    def __init__(
+        self, design: Design, draws: np.ndarray, question: Question, seed: int, samples: int | None
+    ) -> None:
+        self.draws, self.question, self.seed = draws, question, seed
+        self.typical = draws.mean(axis=0)
+        self.chols = design.covariance_factor(draws)
+        self.typical_chol = design.covariance_factor(self.typical)
+        has_gaps = any(not item.levels for item in design.incomplete)
+        self.sobol = len(design.effects) + 32 * has_gaps
+        wanted = max(LEAST_SAMPLES, samples or LEAST_IN_ALL / len(draws))
+        self.least = int(_power_of_two(wanted)) if self.sobol else 1
+        self.uneven: list[object] = []
+        self.rough: list[object] = []
+        self._points: dict[tuple[int, ...], Points] = {}
+
+    def points(self, stream: int, count: int) -> Points:
+        key = stream, count, self.proposals.centre.shape[1]
+        if key not in self._points:
+            self._points[key] = standard_points((self.seed, stream), self.sobol, key[2], count)
+        return self._points[key]
+
+    def sample(self, block: Block) -> Iterator[Samples]:
+        arrays, self.block = block.arrays, block
+        count, table = arrays.n_subjects, arrays.table
+        self.ids, self.completions = table.cohort.ids, np.diff(arrays.case_starts)
+        self.proposals = Proposals.standard(locate_gaps(arrays)[1])
+        self.splits = np.zeros(count, int)
+        rows = np.bincount(table.visit_case, minlength=len(table)) + 8 * (self.question.size + 1)
+        for nodes in arrays.timeline.nodes.values():
+            rows += 8 * np.bincount(nodes.blocks[:, 0], minlength=len(table))
+        self.rows = np.bincount(table.subject, rows)
+        for completions in np.unique(self.completions):
+            for subjects in self._chunks(
+                np.flatnonzero(self.completions == completions), self.least
+            ):
+                self._built: Replicas | None = None
+                yield from self._sample_chunk(subjects)
+
+    def _answers(self, subjects: np.ndarray) -> np.ndarray:
+        """How many numbers are kept for one sample per draw. The weights take a few copies."""
+        return self.completions[subjects] * len(self.draws) * (self.question.size + 4)
+
+    def _chunks(self, subjects: np.ndarray, samples: int) -> list[np.ndarray]:
+        kept = self._answers(subjects) * samples
+        if kept.max() > MOST_ANSWERS:
+            raise ModelError(
+                f"One subject's samples would take {kept.max() * 8 / 1e9:.1f} GB. "
+                "Ask for fewer times, or lower draws= or samples=."
+            )
+        rows = self.rows[subjects] * 2.0 ** self.splits[subjects] * min(samples, LEAST_SAMPLES)
+        load = np.cumsum(np.maximum(rows / GRAPH_ROWS, kept / ANSWERS))
+        even = np.ceil(load * np.ceil(load[-1]) / load[-1] - 1e-9)
+        return np.split(subjects, np.flatnonzero(np.diff(even)) + 1)
+
+    def _replicas(self, subjects: np.ndarray, samples: int, passes: int = 1) -> Replicas:
+        """A graph with these subjects in it: the last one, unless a new one would be quicker."""
+        rows = self.rows * 2.0**self.splits
+        # A pass has a fixed cost worth about 30,000 rows, and building costs about 40 passes.
+        copies = min(samples, max(int(_power_of_two(40_000 / rows[subjects].sum())), LEAST_SAMPLES))
+
+        def cost(subjects: np.ndarray, copies: int, extra: int) -> float:
+            return (30_000 + rows[subjects].sum() * copies) * (passes * samples / copies + extra)
+
+        old = self._built
+        if old and old.copies <= samples and np.isin(subjects, old.subjects).all():
+            fits = (self._answers(old.subjects) * samples).sum() <= 2 * ANSWERS or passes == 1
+            if fits and cost(old.subjects, old.copies, 0) <= cost(subjects, copies, 40):
+                return old
+        self._built = Replicas(self.block, subjects, copies, self.splits)
+        return self._built
+
+    def _pilot(self, subjects: np.ndarray, points: Points) -> np.ndarray:
+        """The log weights at the typical parameters, shaped (subjects, samples)."""
+        count = points.values.shape[1]
+        replicas = self._replicas(subjects, count)
+        proposals = self.proposals.take(replicas.subjects)
+        parts = [
+            replicas.run(self.typical, self.typical_chol, proposals.place(part), answer=False)[0]
+            for part in np.split(points.values, count // replicas.copies, axis=1)
+        ]
+        log_joint = _possible(np.hstack(parts)).reshape(len(replicas.subjects), count, -1)
+        log_weights = np.logaddexp.reduce(log_joint, axis=2) - proposals.log_density(points)
+        log_weights = log_weights[np.searchsorted(replicas.subjects, subjects)]
+        self._require_possible(subjects, log_weights.max(axis=1))
+        return log_weights
+
+    def _require_possible(self, subjects: np.ndarray, log_weights: np.ndarray) -> None:
+        if (impossible := ~np.isfinite(log_weights)).any():
+            raise DataError(
+                f"The record of id {first_few(self.ids[subjects[impossible]])} has probability "
+                "zero under this fit. Check its values and their units."
+            )
+
+    def _adapt(self, subjects: np.ndarray) -> np.ndarray:
+        """Improve the proposals, and return their efficiency: effective over actual samples."""
+        efficiency, active = np.zeros(len(self.ids)), subjects
+        for stage, count in enumerate(PILOTS):
+            points = self.points(stage + 1, count)
+            log_weights = self._pilot(active, points)
+            found = effective_size(normalised(log_weights)) / count
+            # Heavy tails or several modes set a ceiling, which further pilots would not lift.
+            levelled = (stage > 1) & (found > 0.2) & (found < 1.15 * efficiency[active])
+            efficiency[active] = found
+            more = (found < 0.8 - 0.05 * stage) & ~levelled
+            if not more.any() or stage == len(PILOTS) - 1:
+                break
+            active = active[more]
+            matched = self.proposals.take(active).matched(points, log_weights[more])
+            self.proposals.put(active, matched)
+        return efficiency[subjects]
+
+    def _refine(self, subjects: np.ndarray) -> None:
+        """Halve each subject's panels until the 7- and 15-point rules agree."""
+        copies = min(4, self.least)
+        probes = self.points(0, LEAST_SAMPLES).values[:, :copies].clip(-1.5, 1.5) * 1.5
+
+        def evaluate(replicas: Replicas) -> np.ndarray:
+            points = np.tile(probes, replicas.copies // copies)
+            samples = self.proposals.take(replicas.subjects).place(points)
+            log_joint, answers = replicas.run(self.typical, self.typical_chol, samples)
+            assert answers is not None
+            own = np.searchsorted(replicas.subjects, subjects)
+            return np.vstack([log_joint[None], answers])[:, own, : copies * replicas.completions]
+
+        coarse = self._replicas(subjects, self.least, len(self.draws))
+        while True:
+            fine = evaluate(Replicas(self.block, subjects, copies, self.splits, order=15))
+            with np.errstate(invalid="ignore"):
+                gaps = np.nan_to_num(np.abs(evaluate(coarse) - fine), nan=0.0, posinf=0.0)
+            # A probe at which the record is all but impossible does not matter.
+            fine = _possible(fine[0])
+            error = (gaps * (fine > fine.max(axis=1, keepdims=True) - 15)).max(axis=(0, 2))
+            spent = self.splits[subjects] >= MOST_SPLITS
+            self.rough += list(self.ids[subjects[spent & (error > 1e-3)]])
+            subjects = subjects[(error > QUADRATURE_TOLERANCE) & ~spent]
+            if not len(subjects):
+                return
+            self.splits[subjects] += 1
+            self._built = None
+            coarse = Replicas(self.block, subjects, copies, self.splits)
+
+    def _needed(self, subjects: np.ndarray, efficiency: np.ndarray) -> np.ndarray:
+        """Samples per draw that keep the bias small and the effective size at half the least."""
+        wanted = np.maximum((1 / efficiency - 1) / BIAS, self.least / 2 / efficiency)
+        room = _power_of_two(MOST_ANSWERS / self._answers(subjects)) // 2
+        most = np.maximum(np.minimum(self.least * MOST_GROWTH, room), self.least)
+        return np.clip(_power_of_two(wanted), self.least, most)
+
+    def _sample_chunk(self, subjects: np.ndarray) -> Iterator[Samples]:
+        needed = np.ones(len(self.ids), int)
+        if self.sobol:
+            self._replicas(subjects, self.least, len(self.draws))
+            needed[subjects] = self._needed(subjects, self._adapt(subjects))
+        if self.block.arrays.design.hazards:
+            self._refine(subjects)
+        while len(subjects):
+            count = int(needed[subjects].min())
+            for chunk in self._chunks(subjects[needed[subjects] == count], count):
+                found = self._weigh(chunk, count)
+                # The pilots saw one parameter vector. Other draws may be served less well.
+                efficiency = 1 / (count / found.ess).mean(axis=1)
+                needed[chunk] = self._needed(chunk, np.minimum(1.25 * efficiency, 1))
+                done = needed[chunk] <= count
+                poor = done & (efficiency * count < self.least / 4)
+                self.uneven += list(self.ids[chunk[poor]])
+                if done.any():
+                    yield found if done.all() else _only(found, done)
+            subjects = subjects[needed[subjects] > count]
+
+    def _weigh(self, subjects: np.ndarray, count: int) -> Samples:
+        replicas = self._replicas(subjects, count, len(self.draws))
+        proposals, copies = self.proposals.take(replicas.subjects), replicas.copies
+        completions, draws = replicas.completions, len(self.draws)
+        own: np.ndarray | slice = slice(None)
+        if len(replicas.subjects) > len(subjects):
+            own = np.searchsorted(replicas.subjects, subjects)
+        points = self.points(0, draws * count)
+        log_weights = np.empty((len(subjects), draws * count // copies, copies * completions))
+        answers = np.empty((self.question.size, *log_weights.shape))
+        for k in range(log_weights.shape[1]):
+            draw, samples = k * copies // count, proposals.place(points.part(k * copies, copies)[0])
+            log_joint, found = replicas.run(self.draws[draw], self.chols[draw], samples)
+            assert found is not None
+            log_weights[:, k], answers[:, :, k] = log_joint[own], found[:, own]
+        by_sample = log_weights.reshape(len(subjects), -1, completions)
+        by_sample -= self.proposals.take(subjects).log_density(points)[:, :, None]
+        log_weights = _possible(log_weights).reshape(len(subjects), draws, -1)
+        top = log_weights.max(axis=2)
+        self._require_possible(subjects, top.min(axis=1))
+        weights = np.exp(log_weights - top[:, :, None])
+        total = weights.sum(axis=2)
+        weights /= total[:, :, None]
+        answers = answers.reshape(len(answers), *weights.shape)
+        if not weights.all():
+            answers[:, weights == 0] = 0
+        ess = effective_size(weights.reshape(*total.shape, count, completions).sum(axis=3))
+        return Samples(
+            subjects=self.block.first + subjects,
+            completions=completions,
+            weights=weights,
+            answers=answers,
+            log_likelihood=top + np.log(total / count),
+            error=np.sqrt(np.maximum(1 / ess - 1 / count, 0)),
+            ess=ess,
+        )
+
+
+def _possible(log_density: np.ndarray) -> np.ndarray:
+    """Far out in the tails a hazard overflows, and the density that should be 0 is NaN."""
+    return np.fmax(log_density, -np.inf)
+
+
+def _only(samples: Samples, chosen: np.ndarray) -> Samples:
+    rest = (samples.log_likelihood, samples.error, samples.ess)
+    return Samples(
+        samples.subjects[chosen],
+        samples.completions,
+        samples.weights[chosen],
+        samples.answers[:, chosen],
+        *(array[chosen] for array in rest),
+    )

@@ -1,0 +1,198 @@
+"""Subjects repeated as cases, so that one pass through the graph weighs many samples of each."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from mcicjm.design import Arrays, make_arrays
+from mcicjm.design.arrays import Timeline, shared_panels
+from mcicjm.design.exams import NO_EXAM, Steps, make_steps
+from mcicjm.design.frames import ordered_key, ranks_of, starts_of
+from mcicjm.design.quadrature import Segments
+from mcicjm.likelihood import kernels
+from mcicjm.likelihood.evaluator import Evaluator
+from mcicjm.likelihood.proposals import LOG_ROOT_TWO_PI
+from mcicjm.likelihood.sites import Sites
+
+#: Tensors, and what makes of a parameter vector and their values an array (answers, cases).
+type Answer = tuple[Sequence[Any], Callable[..., np.ndarray]]
+
+
+class Question:
+    """What to compute at every sample. This one asks nothing, which leaves the likelihood.
+
+    Attributes
+    ----------
+    size
+        The number of answers per sample.
+    cuts
+        Per subject, times at which to divide the history of the hidden event. Unless it is None,
+        that history also runs on from the last exam to the end of follow-up.
+    """
+
+    size = 0
+    cuts: np.ndarray | None = None
+
+    def ask(self, replicas: Replicas) -> Answer:
+        return [], lambda parameters: np.zeros((0, len(replicas.subject)))
+
+
+class Latent(Question):
+    """The random effects, and then the noise of each subject's first ``gaps`` gaps."""
+
+    def __init__(self, effects: int, gaps: int = 0) -> None:
+        self.size, self._gaps = effects + gaps, gaps
+
+    def ask(self, replicas: Replicas) -> Answer:
+        evaluator, table = replicas.evaluator, replicas.evaluator.arrays.table
+
+        def finish(parameters: np.ndarray, effects: np.ndarray, *noise: np.ndarray) -> np.ndarray:
+            by_copy = np.zeros((self.size + replicas.most_gaps, len(table.cohort)))
+            for (copy, coordinate), values in zip(replicas.gaps.values(), noise, strict=True):
+                by_copy[coordinate, copy] = values
+            return np.vstack([effects, by_copy[len(effects) : self.size, table.subject]])
+
+        return [evaluator.effects, *evaluator.noise.values()], finish
+
+
+def locate_gaps(arrays: Arrays) -> tuple[dict[str, tuple[np.ndarray, np.ndarray]], np.ndarray]:
+    """Each gap's subject and coordinate, by covariate; and each subject's count of coordinates."""
+    sizes, found = np.full(arrays.n_subjects, len(arrays.design.effects)), {}
+    for gaps in arrays.gaps:
+        visit_subject = arrays.table.cohort.visit_subject
+        subject = visit_subject[gaps.source] if gaps.item.per_visit else gaps.source
+        counts = np.bincount(subject, minlength=len(sizes))
+        found[gaps.item.name] = subject, sizes[subject] + ranks_of(counts)[1]
+        sizes = sizes + counts
+    return found, sizes
+
+
+def fit_sites(arrays: Arrays, parameters: np.ndarray) -> np.ndarray:
+    """Each case's site, shaped (cases, effects, columns)."""
+    cases, size = len(arrays.table), len(arrays.design.effects)
+    if not size:
+        return np.zeros((cases, 0, 0))
+    sites = Sites(Evaluator(arrays))
+    sites.update(parameters, 6)
+    return sites.packed.transpose(0, 2, 1).reshape(-1, size, sites.packed.shape[1] // size)[:cases]
+
+
+def cut_history(arrays: Arrays, cuts: np.ndarray, order: int) -> Arrays:
+    """These arrays with steps that end in no exam at each case's cuts, and at its exit."""
+    design, table, timeline = arrays.design, arrays.table, arrays.timeline
+    assert design.hidden_event is not None
+    old = make_steps(design.hidden_event, table, to_exit=True)
+    entry = table.cohort.entry_time[table.subject]
+    cuts = np.clip(cuts, entry[:, None], old.segments.upper[old.last, None])
+    case = np.r_[np.repeat(np.arange(len(table)), cuts.shape[1]), old.case]
+    upper = np.r_[cuts.ravel(), old.segments.upper]
+    rows = np.argsort(ordered_key(case, upper), kind="stable")
+    case, upper, starts = case[rows], upper[rows], starts_of(case[rows], len(table))
+    lower = np.roll(upper, 1)
+    lower[starts[:-1]] = entry
+    results = np.vstack([np.full((cuts.size, 2), NO_EXAM), old.results])[rows]
+    steps = Steps(Segments(case, lower, upper), results, starts)
+    hidden = str(design.model.hidden)
+    group = [hidden, *(name for name, hazard in design.hazards.items() if hazard.has_onset)]
+    panels = shared_panels(design, group, table, steps.segments, timeline.splits, order)
+    nodes = dict(timeline.nodes)
+    for name in group:
+        at_zero = (arrays.happened(name) > 0) & (name != hidden) & (upper[steps.last] == 0)
+        nodes[name] = design.hazards[name].nodes(table, panels, at_zero)
+    return dataclasses.replace(arrays, timeline=Timeline(steps, nodes, timeline.splits))
+
+
+@dataclasses.dataclass(frozen=True)
+class Block:
+    """Some of a cohort's subjects, from position ``first`` on, with what all samples share."""
+
+    arrays: Arrays
+    first: int
+    sites: np.ndarray
+    question: Question
+    events: bool
+
+
+class Replicas:
+    """``copies`` of some subjects of a block, all with equally many completions.
+
+    The cases run by subject, then by copy, then by completion.
+
+    Attributes
+    ----------
+    subject
+        Each case's position in the whole cohort.
+    splits, order
+        The quadrature, as ``Evaluator.hazards`` takes it.
+    """
+
+    def __init__(
+        self, block: Block, subjects: np.ndarray, copies: int, splits: np.ndarray, order: int = 7
+    ) -> None:
+        base, self._block, self.order = block.arrays, block, order
+        self.subjects, self.copies = subjects, copies
+        repeated = np.repeat(subjects, copies)
+        arrays = make_arrays(base.design, base.table.cohort.take(repeated))
+        own = repeated[arrays.table.subject]
+        self.completions = len(own) // len(repeated)
+        self.subject, self.splits = block.first + own, splits[own]
+        if order != 7 or self.splits.any():
+            arrays = arrays.with_quadrature(self.splits, order)
+        if block.question.cuts is not None:
+            arrays = cut_history(arrays, block.question.cuts[self.subject], order)
+        self.evaluator = Evaluator(arrays)
+        self.gaps, sizes = locate_gaps(arrays)
+        self._size = size = len(base.design.effects)
+        self.most_gaps = int(sizes.max()) - size
+        if size:
+            sites = block.sites[base.case_starts[own] + np.arange(len(own)) % self.completions]
+            self._sites = kernels.pack_sites(
+                sites[:, :, :size], sites[:, :, size:-1], sites[:, :, -1]
+            )
+            self._fixed = self.evaluator.function([self.evaluator.graph.fixed])
+        density = self.evaluator.density
+        self._log_density = density.of_readings()
+        if block.events:
+            self._log_density += density.of_events()
+
+    @cached_property
+    def _functions(self) -> tuple[Callable[..., Any], Callable[..., np.ndarray]]:
+        tensors, finish = self._block.question.ask(self)
+        return self.evaluator.function([self._log_density, *tensors]), finish
+
+    @cached_property
+    def _density_alone(self) -> Callable[..., Any]:
+        return self.evaluator.function([self._log_density])
+
+    def run(
+        self, parameters: np.ndarray, chol: np.ndarray, samples: np.ndarray, answer: bool = True
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        """The joint log density, and the answers, at samples (subjects, coordinates, copies).
+
+        The results are shaped (subjects, copies x completions), after an axis for the answers.
+        """
+        count, size = len(self.subjects), self._size
+        flat = samples.transpose(1, 0, 2).reshape(samples.shape[1], count * self.copies)
+        noise = {name: flat[coordinate, copy] for name, (copy, coordinate) in self.gaps.items()}
+        effects = np.repeat(flat[:size], self.completions, axis=1)
+        log_prior: Any = 0.0
+        if size:
+            (fixed,) = self._fixed(parameters, effects, noise=noise)
+            effects, log_prior, _ = kernels.whiten.run(chol, effects, fixed, self._sites)
+        for name, (copy, _) in self.gaps.items():
+            of_noise = np.bincount(copy, noise[name] ** 2 / 2 + LOG_ROOT_TWO_PI, flat.shape[1])
+            log_prior = log_prior - np.repeat(of_noise, self.completions)
+        if not answer:
+            (log_density,) = self._density_alone(parameters, effects, noise=noise)
+            return (log_density + log_prior).reshape(count, -1), None
+        function, finish = self._functions
+        log_density, *values = function(parameters, effects, noise=noise)
+        with np.errstate(all="ignore"):
+            answers = finish(parameters, *values)
+        log_joint = (log_density + log_prior).reshape(count, -1)
+        return log_joint, answers.reshape(len(answers), *log_joint.shape)

@@ -1,0 +1,235 @@
+"""What was known of each subject at a landmark, and the times that a prediction is for."""
+
+from __future__ import annotations
+
+import datetime
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from numbers import Integral
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from mcicjm.data import CENSORED, Cohort
+from mcicjm.data.cohort import require_cohort
+from mcicjm.data.tables import id_key
+from mcicjm.data.times import DAYS_IN, snap
+from mcicjm.design import Design
+from mcicjm.errors import DataError, ModelError, first_few
+from mcicjm.fits import design_of
+from mcicjm.results.curves import curve_times
+from mcicjm.results.draws import pick_draws
+from mcicjm.results.intervals import interval
+
+if TYPE_CHECKING:
+    from mcicjm.likelihood.importance import Samples
+    from mcicjm.likelihood.replicas import Question
+
+AT_RISK, ASSUMED, NOT_ENTERED, PAST = "at risk", "assumed at risk", "not entered", "past"
+MOST_ROWS = 20_000_000
+
+
+@dataclass(frozen=True)
+class Landmarks:
+    """A cohort as it stood at each subject's landmark.
+
+    Times are in the user's unit unless they are said to be the fit's, which is ``scale`` times it.
+
+    Attributes
+    ----------
+    known
+        In the fit's unit and with its statuses. Those with no event are followed to the landmark.
+    state
+        ``AT_RISK``, ``ASSUMED`` if the record ends earlier, ``NOT_ENTERED``, or the event had.
+    """
+
+    design: Design
+    known: Cohort
+    time: np.ndarray
+    state: np.ndarray
+    unit: str | None
+    scale: float
+
+    @classmethod
+    def of(cls, idata: xr.DataTree, cohort: Cohort, landmark: Any) -> Landmarks:
+        design = design_of(idata)
+        require_cohort(cohort)
+        if not len(cohort):
+            raise DataError("The cohort has no subjects to predict for.")
+        time = cohort.exit_time if landmark is None else _read_landmarks(cohort, landmark)
+        time = snap(snap(time, cohort.exit_time), cohort.entry_time)
+        known, hidden, event = cohort.until(time), design.model.hidden, design.hidden_event
+        if event is not None and event.after_positive != "continue" and known.exam_positive.any():
+            known = known.stop_at_first_positive(str(hidden))
+        known = design.conform(known)
+        scale = 1.0
+        if cohort.unit and known.unit:
+            scale = DAYS_IN[cohort.unit] / DAYS_IN[known.unit]
+        status = np.full(len(known), CENSORED, object) if known.status is None else known.status
+        if event is not None and event.after_positive == "continue":
+            status = np.where(status == hidden, CENSORED, status)
+        free = status == CENSORED
+        state = np.where(free, np.where(time > cohort.exit_time, ASSUMED, AT_RISK), status)
+        state = np.where(time < cohort.entry_time, NOT_ENTERED, state).astype(object)
+        exit = np.where(
+            state == ASSUMED, np.maximum(time * scale, known.exit_time), known.exit_time
+        )
+        return cls(design, known.with_outcome(exit, status), time, state, cohort.unit, scale)
+
+    def __len__(self) -> int:
+        return len(self.time)
+
+    @property
+    def followed(self) -> np.ndarray:
+        """The positions of the subjects who are scored."""
+        return np.flatnonzero((self.state == AT_RISK) | (self.state == ASSUMED))
+
+    def read(self, option: str, values: Any) -> np.ndarray:
+        """Times or dates that hold for everyone, as rising times shaped (subjects, times)."""
+        times = _as_times(self.known, self.unit, option, values, shared=True)
+        return np.unique(np.broadcast_to(times, (len(self), times.shape[-1])), axis=1)
+
+    def grid(self, times: Any, horizons: Any, past: bool = False) -> np.ndarray:
+        """The times asked for, shaped (subjects, times). ``past`` allows all to precede the landmark."""
+        if (times is None) == (horizons is None):
+            raise ModelError(
+                "Give either times=, counted from the origin, or horizons=, counted from the "
+                "landmark, as in times=[4, 6]."
+            )
+        if times is None:
+            grid = self.time[:, None] + np.unique(_as_numbers("horizons", horizons))
+        else:
+            grid = snap(self.read("times", times), self.time[:, None])
+        if not past and (grid < self.time[:, None]).all():
+            raise ModelError(
+                "Every time is before the landmark. times= count from the origin: to count from "
+                "the landmark, use horizons=."
+            )
+        check_rows(grid.size)
+        return grid
+
+    def ahead(self, grid: np.ndarray, subjects: np.ndarray) -> np.ndarray:
+        """These subjects' times in the fit's unit, none before their landmark."""
+        ahead = np.maximum(grid[subjects] * self.scale, self.known.exit_time[subjects, None])
+        curve_times(self.design, max(ahead.max(initial=0), 0))
+        return ahead
+
+    def dates(self, times: np.ndarray, subjects: np.ndarray) -> np.ndarray | None:
+        """The nearest days to these subjects' times, if the cohort came from dates."""
+        if self.known.origin is None:
+            return None
+        days = np.round(times * DAYS_IN[str(self.unit)])
+        return self.known.origin[subjects] + days.astype("timedelta64[D]")
+
+    def keys(self, subjects: np.ndarray, times: np.ndarray, **more: Any) -> dict[str, Any]:
+        """The leading columns of a table whose rows have these subjects and times."""
+        keys = {"id": self.known.ids[subjects], **more, "time": times}
+        dates = self.dates(times, subjects)
+        return keys if dates is None else keys | {"date": dates}
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """The options that all predictions share, checked."""
+
+    draws: np.ndarray
+    levels: list[float]
+    samples: int | None
+    seed: int
+
+    @classmethod
+    def of(
+        cls,
+        idata: xr.DataTree,
+        draws: int | None,
+        samples: Any,
+        random_seed: Any,
+        prob: float = 0.95,
+    ) -> Sampling:
+        levels = [float(level) for level in interval(np.array([0.0, 1.0]), prob).values()]
+        if samples is not None and not (isinstance(samples, Integral) and int(samples) >= 1):
+            raise ModelError(f"samples must be a whole number, 1 or more, not {samples!r}.")
+        seed = int(np.random.default_rng(random_seed).integers(2**63))
+        return cls(pick_draws(idata, draws), levels, samples, seed)
+
+    def run(self, at: Landmarks, subjects: np.ndarray, question: Question) -> Iterator[Samples]:
+        """The random-effect step. Its ``subjects`` are positions among those given here."""
+        from mcicjm.likelihood.importance import sample_subjects
+
+        cohort = at.known.take(subjects)
+        options: dict[str, Any] = {"seed": self.seed, "samples": self.samples}
+        return sample_subjects(at.design, cohort, self.draws, question, **options)
+
+
+def check_rows(rows: int) -> None:
+    if rows > MOST_ROWS:
+        raise ModelError(
+            f"The result would have {rows:,} rows and take about {rows * 1e-7:.0f} GB. "
+            "Ask for fewer subjects, times or draws."
+        )
+
+
+def scalars(design: Design, submodel: str, term: str, draws: np.ndarray) -> np.ndarray:
+    """A parameter, fixed or not, in each of the vectors on the last axis."""
+    if (submodel, term) in design.layout.fixed:
+        return np.full(draws.shape[:-1], design.layout.fixed[submodel, term])
+    return draws[..., design.layout.position[submodel, term]]
+
+
+def _as_numbers(option: str, values: Any) -> np.ndarray:
+    try:
+        array = np.atleast_1d(np.asarray(values))
+        numbers = array.astype(float) if array.dtype.kind in "iufO" else np.array([np.nan])
+    except (TypeError, ValueError):
+        numbers = np.array([np.nan])
+    if numbers.ndim != 1 or not len(numbers) or not (np.isfinite(numbers) & (numbers >= 0)).all():
+        raise ModelError(
+            f"{option} must be one or more finite numbers, none below 0. A cohort made from dates "
+            "also takes dates, as pd.to_datetime gives them."
+        )
+    return numbers
+
+
+def _as_times(cohort: Cohort, unit: str | None, option: str, values: Any, shared: bool) -> Any:
+    """Numbers as they are, and dates as each subject's time. ``shared`` dates are everyone's."""
+    listed = list(values) if pd.api.types.is_list_like(values) else [values]
+    if not listed or not all(isinstance(v, datetime.date | np.datetime64) for v in listed):
+        return _as_numbers(option, listed)
+    if cohort.origin is None:
+        raise DataError(f"{option} can be dates only for a cohort made by Cohort.from_dates.")
+    days = pd.DatetimeIndex(listed).tz_localize(None).normalize().to_numpy()
+    origin = cohort.origin[:, None] if shared else cohort.origin
+    if pd.isna(days).any() or not (shared or len(days) in (1, len(cohort))):
+        raise DataError(f"{option} must have one date, or one for each subject, and no gaps.")
+    return (days - origin) / np.timedelta64(1, "D") / DAYS_IN[str(unit)]
+
+
+def _read_landmarks(cohort: Cohort, landmark: Any) -> np.ndarray:
+    if isinstance(landmark, str):
+        if landmark not in cohort.subjects:
+            raise DataError(
+                f"landmark names {landmark!r}, which is no column of subjects. Give a number, a "
+                "column, or a date as pd.to_datetime gives it."
+            )
+        landmark = cohort.subjects[landmark].tolist()
+    if isinstance(landmark, Mapping | pd.Series):
+        by_id = {id_key(id): value for id, value in landmark.items()}
+        if absent := [id for id in cohort.ids if id_key(id) not in by_id]:
+            raise DataError(
+                f"landmark has no entry for id {first_few(absent)}. A dict or Series is read by "
+                "id; a list or an array follows the order of cohort.ids."
+            )
+        landmark = [by_id[id_key(id)] for id in cohort.ids]
+    time = _as_times(cohort, cohort.unit, "landmark", landmark, shared=False)
+    if len(time) not in (1, len(cohort)):
+        raise DataError(
+            f"landmark must be one time, or one for each of the {len(cohort)} subjects."
+        )
+    if (early := np.broadcast_to(time < 0, len(cohort))).any():
+        raise DataError(
+            f"The landmark is before the origin of id {first_few(cohort.ids[early])}. Leave out "
+            "the subjects who came later, with cohort.select."
+        )
+    return np.full(len(cohort), time)
