@@ -13,7 +13,7 @@ import pandas as pd
 import xarray as xr
 from numpy.typing import ArrayLike
 
-from mcicjm.data import CENSORED, Cohort
+from mcicjm.data import CENSORED, Cohort, derive_endpoint
 from mcicjm.design import Design
 from mcicjm.errors import DataError, ExtrapolationWarning, ModelError, first_few
 from mcicjm.fits import design_of, parameter_draws
@@ -61,8 +61,9 @@ def simulate(
 ) -> Simulation:
     """Simulate new subjects with given covariates, from one draw of a fit's parameters.
 
-    Follow-up ends at the first of censoring, an exact event and a positive exam (unless the model
-    says ``after_positive="continue"``). All times count from time 0, in the fit's unit.
+    Follow-up ends at the first of censoring, an exact event, the reading that confirms an endpoint,
+    and a positive exam (unless the model says ``after_positive="continue"``). All times count from
+    time 0, in the fit's unit.
 
     Parameters
     ----------
@@ -145,15 +146,17 @@ def simulate(
         for name, own in assay_limits.items():
             readings[columns[name]] = as_reported(readings[columns[name]], own, seen)
         readings = _without_missed(design, readings, columns)
-    if len(vectors) > 1 and exit.max() > design.horizon:
+    cohort = entrants.cohort(readings, results, exit, status)
+    for name, rule in design.model.endpoints.items():
+        cohort = derive_endpoint(cohort, rule, name, backdate=False)
+    if len(vectors) > 1 and (longest := cohort.exit_time.max()) > design.horizon:
         warnings.warn(
-            f"Follow-up is simulated up to time {exit.max():.4g}, but the fit saw none after "
+            f"Follow-up is simulated up to time {longest:.4g}, but the fit saw none after "
             f"{design.horizon:.4g}. Past that, splines of time go on as straight lines and a "
             "spline baseline hazard stays level. Censor earlier to avoid this.",
             ExtrapolationWarning,
             stacklevel=2,
         )
-    cohort = entrants.cohort(readings, results, exit, status)
     effects = {effect.name: row for effect, row in zip(design.effects, drawn.effects, strict=True)}
     truth = pd.DataFrame(effects | times, index=cohort.ids.rename(cohort.id_name))
     truth.attrs["draw"] = draw

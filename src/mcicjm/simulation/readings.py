@@ -120,6 +120,10 @@ class Draw:
                 values = np.asarray(family.sample(self.rng, eta, p))
         except ValueError:
             values = np.full(len(frame), np.nan)
+        if values.dtype.kind == "f":
+            # Rounding can put a draw on the edge of its range, such as a proportion of exactly 1.
+            edge = ~family.valid(values, p) & np.isfinite(values)
+            values[edge] = np.nextafter(values[edge], 0.5)
         if (wrong := ~(np.isfinite(values) & family.valid(values, p))).any():
             raise ModelError(
                 f"A reading of {outcome.name!r} must be {family.requirement}, and none could be "

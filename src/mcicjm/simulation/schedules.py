@@ -56,10 +56,8 @@ class Entrants:
                 )
             roles, unit = subjects._records.roles, unit or subjects.unit
             subjects = _baseline_table(design, subjects)
-        elif isinstance(subjects, pd.DataFrame):
-            if roles.id not in [*subjects.columns, *subjects.index.names]:
-                subjects = subjects.copy()
-                subjects.insert(0, roles.id, np.arange(1, len(subjects) + 1))
+        elif isinstance(subjects, pd.DataFrame) and not _has(subjects, roles.id):
+            subjects = subjects.assign(**{roles.id: np.arange(1, len(subjects) + 1)})
         given = Table.open("subjects", subjects, roles.id)
         order = given.order()
         frame = given.frame.drop(columns=[roles.exit, roles.status], errors="ignore")
@@ -89,6 +87,10 @@ class Entrants:
         )  # fmt: skip
 
 
+def _has(frame: pd.DataFrame, name: str) -> bool:
+    return name in [*frame.columns, *frame.index.names]
+
+
 def _baseline_table(design: Design, cohort: Cohort) -> pd.DataFrame:
     """A cohort's subjects, with the baseline covariates that it keeps in its measurements."""
     frame = cohort.subjects
@@ -114,7 +116,7 @@ def read_schedule(name: str, schedule: Any, entrants: Entrants) -> pd.DataFrame:
                 f"{name} must be a list of times, or a DataFrame with the column {roles.time!r}."
             )
         schedule = pd.DataFrame({roles.time: times})
-    common = roles.id not in [*schedule.columns, *schedule.index.names]
+    common = not _has(schedule, roles.id)
     if common and (size := len(schedule) * len(entrants)) > MOST_ROWS:
         raise DataError(
             f"{name} would have {size:,} rows, and at most {MOST_ROWS:,} are allowed. Use fewer "
