@@ -71,8 +71,8 @@ def trajectories(
 ) -> Axes:
     """Each subject's readings of a marker as a thin line, under the median of all readings.
 
-    The median is of those still measured, so drop-out bends it. A yes/no marker gets the share of
-    ones instead. Readings beyond assay limits are drawn, and counted, at the limit.
+    The median is of those still measured, so drop-out bends it. A yes/no marker gets only its
+    mean. Readings beyond assay limits are drawn, and counted, at the limit.
 
     Parameters
     ----------
@@ -95,10 +95,10 @@ def trajectories(
     measured = np.unique(subject[readings.observed])
     if not len(measured):
         raise DataError(f"The column {column!r} of measurements has no readings to plot.")
-    chosen = _sample(measured, most)
-    shown = readings.observed & np.isin(subject, chosen)
     binary = np.isin(height[readings.observed], (0, 1)).all()
-    alpha = float(np.clip(3 / np.sqrt(len(chosen)), 0.03, 0.8)) / (3 if binary else 1)
+    chosen = measured if binary else _sample(measured, most)
+    shown = readings.observed & np.isin(subject, chosen) & ~binary
+    alpha = float(np.clip(3 / np.sqrt(len(chosen)), 0.03, 0.8))
 
     ax = axes(ax)
     for name, color, members in groups:
@@ -114,8 +114,10 @@ def trajectories(
     explain_limits(ax, readings, shown)
     ax.autoscale_view()
     ax.set(xlabel=time_label(cohort.unit), ylabel=plain(column))
+    if binary:
+        ax.set_ylim(-0.02, 1.02)
     _say_sampled(ax, len(chosen), len(measured))
-    legend(ax, outside=True, title="Share of ones" if binary else "Median", alignment="left")
+    legend(ax, outside=True, ncols=3)
     return ax
 
 
@@ -126,11 +128,16 @@ def _trend(
 
     if not len(time):
         return
-    bins = int(np.clip(len(time) // _READINGS_PER_BIN, 1, _MOST_BINS))
-    edges = np.quantile(time, np.arange(1, bins) / bins)
+    # Bins of at least this many readings, with tied times kept together.
+    size, ordered = max(_READINGS_PER_BIN, len(time) // _MOST_BINS), np.sort(time)
+    edges, start = [], 0
+    while start + 2 * size <= len(time):
+        edges.append(ordered[start + size - 1])
+        start = int(np.searchsorted(ordered, edges[-1], "right"))
     table = pd.DataFrame({"time": time, "height": height}).groupby(np.searchsorted(edges, time))
     halo = [withStroke(linewidth=4.5, foreground="white")]
     x, y = table["time"].median(), table["height"].agg(statistic)
+    name = f"{name}: {statistic}"
     ax.plot(x, y, ".-", color=color, linewidth=2.2, path_effects=halo, zorder=3, label=plain(name))
 
 
@@ -164,7 +171,7 @@ def exams(cohort: Cohort, *, most: int | None = 50, ax: Axes | None = None) -> A
         if own.any():
             x, y = shown.exam_time[own], shown.exam_subject[own]
             ax.plot(x, y, "o", color="black", mfc=face, ms=0.8 * size, mew=size / 8, label=name)
-    named = count <= 50
+    named = int(72 * ax.bbox.height / ax.figure.dpi >= 7 * count)  # whether the ids fit
     ax.set_yticks(rows[: count * named], [plain(id) for id in shown.ids[: count * named]], size=7)
     ax.tick_params(axis="y", length=0)
     ax.set(xlabel=time_label(cohort.unit), ylabel="Subject", ylim=(-1, count))

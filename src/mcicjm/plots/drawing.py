@@ -63,7 +63,7 @@ def legend(ax: Axes, outside: bool = False, **options: Any) -> None:
     handles, _ = ax.get_legend_handles_labels()
     if outside:
         place = {"loc": "lower left", "bbox_to_anchor": (0, 1), "borderaxespad": 0.2}
-        options = place | {"ncols": min(len(handles), 4), "columnspacing": 1.2} | options
+        options = place | {"ncols": min(len(handles), 5), "columnspacing": 1.2} | options
     if handles:
         for handle in ax.legend(frameon=False, fontsize="small", **options).legend_handles:
             if handle is not None:

@@ -29,6 +29,7 @@ from mcicjm.plots.drawing import (
 from mcicjm.plots.readings import explain_limits, heights, mark_limits
 from mcicjm.results.curves import choose
 from mcicjm.results.draws import spread_evenly
+from mcicjm.results.parameters import check_amounts
 from mcicjm.results.profiles import Profiles
 from mcicjm.results.trajectories import Scale
 from mcicjm.spec import Family
@@ -266,8 +267,8 @@ def _ratios(fits: dict[str, xr.DataTree], per: Any, prob: float) -> dict[str, pd
     if per is None:
         return tables
     terms = {name: {*t.index, *t.index.get_level_values("term")} for name, t in tables.items()}
+    check_amounts(per, [key for table in tables.values() for key in table.index])
     for name, fit in fits.items():
-        others = set().union(*terms.values()) - terms[name]
-        own = {k: v for k, v in per.items() if k not in others} if isinstance(per, Mapping) else per
+        own = {term: amount for term, amount in per.items() if term in terms[name]}
         tables[name] = results.hazard_ratios(fit, per=own, prob=prob)
     return tables

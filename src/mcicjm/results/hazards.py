@@ -16,7 +16,7 @@ from mcicjm.results.curves import check_size, choose, curve_table, curve_times, 
 from mcicjm.results.draws import pick_draws
 from mcicjm.results.profiles import Profiles, complete_profiles, profile_cohort, variables_of
 
-_ORDER = 15
+_ORDER, _PIECES = 15, 32  # of the quadrature, however few the times
 _NODES_AT_ONCE = 2000
 
 
@@ -110,11 +110,11 @@ def _covariates(design: Design, hazards: list[Hazard]) -> list[str]:
 
 def _segments(times: np.ndarray, cases: int, cumulative: bool, singular: bool) -> Segments:
     """Stretches from 0 that include one ending at each time, or just points at the times."""
-    upper = times
+    upper = np.union1d(times, np.linspace(0, times[-1], _PIECES + 1)) if cumulative else times
     if cumulative and singular and times[-1] > 0:
         # No rule follows an infinite hazard from 0, but any does over a fourfold stretch of time.
         steps = 40 + np.log(times[-1] / times[times > 0][0]) / np.log(4)
-        upper = np.union1d(times, times[-1] / 4 ** np.arange(1, steps))
+        upper = np.union1d(upper, times[-1] / 4 ** np.arange(1, steps))
     lower = np.r_[0, upper[:-1]] if cumulative else upper
     return Segments(np.arange(cases).repeat(len(upper)), *np.tile([lower, upper], cases))
 
@@ -135,7 +135,7 @@ def _of_strata(
         return np.exp(baseline.log_hazard(times, weights)).reshape(len(vectors), -1)
     segments = _segments(times, 1, cumulative, baseline.warp > 1)
     breaks = [(np.zeros(1), np.array([jump])) for jump in baseline.jumps()]
-    width = baseline.panel_width() / 4
+    width = baseline.panel_width()
     panels = make_panels(segments, breaks, width, baseline.warp, np.zeros(1, int), _ORDER)
     nodes = np.where(panels.weights > 0, panels.time, 1.0)
     integrals = np.empty((len(weights), len(nodes)))

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from mcicjm.design.parameters import COEFFICIENTS, prior_frame
+from mcicjm.design.parameters import COEFFICIENTS, Key, prior_frame
 from mcicjm.errors import ModelError, suggest
 from mcicjm.fits import design_of, parameter_draws
 from mcicjm.fits.diagnostics import mixing
@@ -71,15 +71,7 @@ def hazard_ratios(
     design = design_of(idata)
     parameters = design.layout.parameters
     keys = [p.key for p in parameters if p.submodel in design.hazards and p.group == COEFFICIENTS]
-    terms = list(dict.fromkeys(term for _, term in keys))
-    if not isinstance(per, Mapping | None):
-        raise ModelError(f'per must be a dict such as {{"age": 10}}, not {per!r}.')
-    given = dict(per or {})
-    for name, amount in given.items():
-        if name not in (*keys, *terms):
-            raise ModelError(f"No event has the term {name!r}. {suggest(name, terms)}")
-        if not is_number(amount):
-            raise ModelError(f"per[{name!r}] must be a finite number, not {amount!r}.")
+    given = check_amounts(per, keys)
     amounts = np.array([given.get(key, given.get(key[1], 1.0)) for key in keys], float)
     draws = np.concatenate(parameter_draws(idata))[:, [design.layout.position[key] for key in keys]]
     logs = {"hazard_ratio": np.median(draws * amounts, axis=0), **interval(draws * amounts, prob)}
@@ -87,6 +79,19 @@ def hazard_ratios(
     with np.errstate(over="ignore"):
         table = pd.DataFrame({name: np.exp(values) for name, values in logs.items()}, index)
     return table.assign(per=amounts) if given else table
+
+
+def check_amounts(per: Any, keys: Sequence[Key]) -> dict[Any, float]:
+    """``per`` as a dict, if it gives numbers for some of these (event, term) or their terms."""
+    terms = list(dict.fromkeys(term for _, term in keys))
+    if not isinstance(per, Mapping | None):
+        raise ModelError(f'per must be a dict such as {{"age": 10}}, not {per!r}.')
+    for name, amount in (per or {}).items():
+        if name not in (*keys, *terms):
+            raise ModelError(f"No event has the term {name!r}. {suggest(name, terms)}")
+        if not is_number(amount):
+            raise ModelError(f"per[{name!r}] must be a finite number, not {amount!r}.")
+    return dict(per or {})
 
 
 def prior_table(idata: xr.DataTree) -> pd.DataFrame:

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from mcicjm.data import Cohort
+from mcicjm.data import CENSORED, Cohort
 from mcicjm.design import Design
 from mcicjm.design.expressions import variable_name
 from mcicjm.design.factors import Factor
@@ -43,8 +43,8 @@ def typical_values(design: Design) -> dict[str, Any]:
             typical.setdefault(name, max(round(float(known.typical)), 1) if known else 1)
     codes: dict[Any, Sequence[Any]] = {item.name: item.levels for item in design.incomplete}
     for factor in factors:
-        if factor.is_category and (name := variable_name(factor.expression.tree)) in typical:
-            codes[name] = factor.names
+        if factor.is_category:
+            codes[variable_name(factor.expression.tree)] = factor.names
     for name, levels in codes.items():
         if levels and name in typical and not design.kinds[name].levels:
             numbers = np.array(levels, float)
@@ -52,7 +52,7 @@ def typical_values(design: Design) -> dict[str, Any]:
     return typical
 
 
-def _rows(profile: Profiles) -> tuple[list[Mapping[str, Any]], pd.Index | None]:
+def _rows(profile: Profiles) -> tuple[Sequence[Mapping[str, Any]], pd.Index | None]:
     if isinstance(profile, pd.Series):
         profile = profile.to_dict()
     if isinstance(profile, Mapping) and any(map(pd.api.types.is_list_like, profile.values())):
@@ -114,7 +114,7 @@ def complete_profiles(design: Design, profile: Profiles) -> pd.DataFrame:
 def profile_cohort(design: Design, profile: Profiles, times: ArrayLike = ()) -> Cohort:
     """A cohort with a subject per profile, with ids 0, 1, ... in the profiles' order.
 
-    Each has a visit with no readings at time 0 and at each of ``times``, no exam and no status,
+    Each has a visit with no readings at time 0 and at each of ``times``, no exam and no event,
     and is followed to the last visit. Covariates that may change are held at the profile's value.
     """
     subjects = complete_profiles(design, profile).reset_index(drop=True)
@@ -127,7 +127,7 @@ def profile_cohort(design: Design, profile: Profiles, times: ArrayLike = ()) -> 
     readings = [name for response in design.responses.values() for name in response.variables]
     measurements = pd.DataFrame(dict.fromkeys(readings, np.nan) | keys)
     exams = pd.DataFrame({id: ids[:0], time: visits[:0], "positive": np.zeros(0, bool)})
-    # A covariate may itself be called "status".
     roles: dict[str, Any] = {"id": id, "time": time, "unit": design.unit}
-    roles |= {"status": "no status"} if "status" in subjects else {}
+    if "status" in subjects:  # as a covariate, so the real status needs another column
+        subjects["end status"], roles["status"] = CENSORED, "end status"
     return Cohort(subjects.assign(**{id: ids, time: visits[-1]}), measurements, exams, **roles)
