@@ -14,12 +14,11 @@ from typing import Any
 import numba
 import numpy as np
 import pymc as pm
-import pytensor
 import pytensor.tensor as pt
 from nutpie.compile_pymc import address_as_void_pointer
 from pytensor.compile import SharedVariable
 from pytensor.compile.mode import NUMBA
-from pytensor.graph import Constant, FunctionGraph, graph_replace
+from pytensor.graph import Constant, FunctionGraph, graph_replace, rewrite_graph
 from pytensor.graph.traversal import toposort
 from pytensor.link.numba.cache import compile_numba_function_src
 from pytensor.link.numba.dispatch.basic import numba_funcify_ensure_cache
@@ -29,103 +28,121 @@ from mcicjm.likelihood.kernels.vectorised import vectorise
 
 _POINTER = numba.types.CPointer(numba.float64)
 _SIGNATURE = numba.int64(numba.uint64, _POINTER, _POINTER, _POINTER, numba.types.voidptr)
-# nutpie takes a positive code as a divergence.
+_MODE = NUMBA.including("local_check_parameter_to_ninf_switch", "local_remove_all_assert")
+_MODE = _MODE.excluding("inplace").register((vectorise, 48.9))
+# nutpie takes a positive result as a divergence.
 _SOURCE = """
 def log_density(size, point, gradient, value, addresses):
     table = carray(addresses, {length}, np.int64)
-    x = carray(point, np.int64(size))
+    head, tail, rank = table[0], np.int64(size) - table[0], table[1]
+    affine = carray(pointer(table[2]), (head + 1, head + rank), np.float64)
+    shifts = carray(pointer(table[3]), (rank, tail), np.float64)
+    small, unrotated = np.empty(head + rank), np.empty(head + tail)
+    for k in range(head + rank):
+        small[k] = affine[head, k]
+    for j in range(head):
+        for k in range(head + rank):
+            small[k] += affine[j, k] * point[j]
+    for k in range(head + tail):
+        unrotated[k] = small[k] if k < head else point[k]
+    for j in range(rank):
+        add_multiple(unrotated[head:], shifts[j], small[head + j])
+    base = np.int64(unrotated.ctypes.data)
     {arrays}
-    arrays = (x, {names})
+    inputs = ({names},)
     try:
-        total, slopes = graph(*arrays)
+        results = graph(*inputs)
     except Exception:
         return 1
-    value[0] = check = total[()]
-    for k in range(len(slopes)):
-        gradient[k] = slopes[k]
-        check += slopes[k] * 0
-    return 0 if np.isfinite(check) else 4
+    at = 0
+    {gradients}
+    slopes = carray(gradient, len(unrotated))
+    for k in range(head + rank):
+        small[k] = slopes[k] if k < head else inner(shifts[k - head], slopes[head:])
+    for j in range(head):
+        slopes[j] = inner(affine[j], small)
+    value[0] = results[0][()]
+    # Reading `unrotated` here also keeps it alive while the graph's inputs point into it.
+    return 0 if np.isfinite(value[0] + inner(slopes, unrotated)) else 4
 """
-_MODE = NUMBA.including("local_check_parameter_to_ninf_switch").excluding("inplace")
+_GRADIENT = """
+    part = results[{}].ravel()
+    for k in range(len(part)):
+        gradient[at + k] = part[k]
+    at += len(part)
+"""
+
+
+@numba.njit(fastmath={"reassoc", "contract"})
+def _inner(left: np.ndarray, right: np.ndarray) -> float:
+    total = 0.0
+    for k in range(len(left)):
+        total += left[k] * right[k]
+    return total
+
+
+@numba.njit
+def _add_multiple(target: np.ndarray, source: np.ndarray, factor: float) -> None:
+    for k in range(len(target)):
+        target[k] += source[k] * factor
 
 
 class LogDensity:
     """The density of a flat point: population-level coordinates first, then per-subject ones.
 
-    The former enter through ``centre + rotation @ coordinates``, which lets a diagonal mass matrix
-    cope with their correlations. Call ``refresh`` after changing any of the model's data.
+    With w the former, the model's variables are ``centre + rotation @ w``, and the per-subject
+    coordinates plus ``w @ loadings @ shifts``. This linear map lets a diagonal mass matrix cope
+    with correlations. Call ``refresh`` after changing it, or any of the model's data.
     """
 
     def __init__(
         self, model: pm.Model, variables: Sequence[Any], shapes: Sequence[Any], n_global: int
-    ):
+    ) -> None:
         self.values = [model.rvs_to_values[variable] for variable in variables]
         self.shapes, self.n_global = list(shapes), n_global
         self.sizes = np.array([np.prod(shape, dtype=int) for shape in shapes])
-        self.centre = pytensor.shared(np.zeros(n_global), "centre")
-        self.rotation = pytensor.shared(np.eye(n_global), "rotation")
+        self.size = int(self.sizes.sum())
+        self.centre, self.rotation = np.zeros(n_global), np.eye(n_global)
+        self.loadings, self.shifts = np.zeros((n_global, 0)), np.zeros((0, self.size - n_global))
 
-        point = pt.dvector("point")
-        head, tail = pt.split(
-            point, pytensor.shared(np.array([n_global, self.size - n_global])), n_splits=2
-        )
-        joined = pt.concatenate([self.centre + self.rotation @ head, tail])
-        pieces = (
-            pt.split(joined, pytensor.shared(self.sizes), n_splits=len(shapes))
-            if len(shapes) > 1
-            else [joined]
-        )
-        shaped = {
-            value: value.type.filter_variable(
-                piece
-                if len(shape) == 1
-                else piece.reshape(pytensor.shared(np.array(shape, int)), ndim=len(shape))
-            )
-            for value, piece, shape in zip(self.values, pieces, shapes, strict=True)
-        }
-        total: Any = graph_replace(model.logp(), shaped, strict=False)
-        total = pytensor.graph.rewrite_graph(total, include=["stabilize"])
-        outputs: Any = [total, pt.grad(total, point)]
+        total: Any = rewrite_graph(model.logp(), include=["stabilize"])
+        outputs: Any = [total, *pt.grad(total, self.values, disconnected_inputs="ignore")]
         fixed = _data_only(outputs)
         inputs = [variable.type() for variable in fixed]
         outputs = graph_replace(outputs, dict(zip(fixed, inputs, strict=True)))
         self._fixed = interpret([], fixed)
-        self.function = _compile(FunctionGraph([point, *inputs], outputs))
-        self.table = np.zeros(sum(1 + variable.ndim for variable in inputs), np.int64)
+        self.function = _compile(FunctionGraph([*self.values, *inputs], outputs), len(self.values))
         self.refresh()
 
-    @property
-    def size(self) -> int:
-        return int(self.sizes.sum())
-
     def refresh(self) -> None:
-        self._arrays = [np.asarray(array, order="C") for array in self._fixed()]
-        self.table[:] = [n for array in self._arrays for n in (array.ctypes.data, *array.shape)]
+        arrays = [np.asarray(array, order="C") for array in self._fixed()]
+        constant = np.r_[self.centre, np.zeros(len(self.shifts))]
+        affine = np.vstack([np.c_[self.rotation.T, self.loadings], constant])
+        maps = [np.ascontiguousarray(array) for array in (affine, self.shifts)]
+        header = (self.n_global, len(self.shifts), *(array.ctypes.data for array in maps))
+        offsets = 8 * (np.cumsum(self.sizes) - self.sizes)
+        entries = [(offset, *shape) for offset, shape in zip(offsets, self.shapes, strict=True)]
+        entries += [(array.ctypes.data, *array.shape) for array in arrays]
+        self.table = np.concatenate([header, *entries], dtype=np.int64)
+        self._alive = arrays, maps
 
     def __call__(self, point: np.ndarray) -> tuple[float, np.ndarray]:
         """The log density and its gradient; minus infinity if either is not finite."""
-        point, gradient, value = (
-            np.ascontiguousarray(point, float),
-            np.empty(self.size),
-            np.empty(1),
-        )
-        pointers = (
-            a.ctypes.data_as(ctypes.POINTER(ctypes.c_double)) for a in (point, gradient, value)
-        )
+        arrays = np.ascontiguousarray(point, float), np.zeros(self.size), np.empty(1)
+        pointers = (ctypes.byref(ctypes.c_double.from_buffer(array)) for array in arrays)
         failed = self.function.ctypes(self.size, *pointers, self.table.ctypes.data)
-        return (-np.inf if failed else float(value[0])), gradient
+        return (-np.inf if failed else float(arrays[2][0])), arrays[1]
 
     def unpack(self, points: np.ndarray) -> list[np.ndarray]:
         """The model's unconstrained variables at points on the last axis, as far as those go."""
-        head = self.centre.get_value() + points[..., : self.n_global] @ self.rotation.get_value().T
-        ends = np.cumsum(self.sizes)
-        return [
-            (head if end <= self.n_global else points)[..., end - size : end].reshape(
-                *points.shape[:-1], *shape
-            )
-            for end, size, shape in zip(ends, self.sizes, self.shapes, strict=True)
-            if end <= points.shape[-1]
-        ]
+        w, tail = points[..., : self.n_global], points[..., self.n_global :]
+        tail = tail + w @ self.loadings @ self.shifts if tail.size else tail
+        points = np.concatenate([self.centre + w @ self.rotation.T, tail], axis=-1)
+        found = []
+        for end, size, shape in zip(np.cumsum(self.sizes), self.sizes, self.shapes, strict=True):
+            if end <= points.shape[-1]:
+                found.append(points[..., end - size : end].reshape(points.shape[:-1] + shape))
+        return found
 
 
 def _data_only(outputs: Sequence[Any]) -> list[Any]:
@@ -144,24 +161,27 @@ def _data_only(outputs: Sequence[Any]) -> list[Any]:
     return list(found)
 
 
-def _compile(graph: Any) -> Any:
-    _MODE.register((vectorise, 48.9)).optimizer.rewrite(graph)
+def _compile(graph: Any, n_values: int) -> Any:
+    _MODE.optimizer.rewrite(graph)
     function, key = numba_funcify_ensure_cache(graph)
-    arrays, at = {}, 0
-    for variable in graph.inputs[1:]:
-        shape = "".join(f"table[{at + 1 + k}], " for k in range(variable.ndim))
+    arrays, at = {}, 4
+    for k, variable in enumerate(graph.inputs):
+        address = f"{'base + ' * (k < n_values)}table[{at}]"
+        shape = "".join(f"table[{at + 1 + axis}], " for axis in range(variable.ndim))
         dtype = "bool_" if variable.dtype == "bool" else variable.dtype
-        arrays[f"a{at}"] = f"a{at} = carray(pointer(table[{at}]), ({shape}), np.{dtype})"
+        arrays[f"a{k}"] = f"a{k} = carray(pointer({address}), ({shape}), np.{dtype})"
         at += 1 + variable.ndim
-    source = _SOURCE.format(length=at, arrays="; ".join(arrays.values()), names=", ".join(arrays))
-    scope = {
-        "np": np,
-        "carray": numba.carray,
-        "pointer": address_as_void_pointer,
+    gradients = "".join(_GRADIENT.format(k + 1) for k in range(n_values))
+    source = _SOURCE.format(
+        length=at, arrays="; ".join(arrays.values()), names=", ".join(arrays), gradients=gradients
+    )
+    scope = {"np": np, "carray": numba.carray, "pointer": address_as_void_pointer}
+    scope |= {
         "graph": function,
+        "inner": _inner,
+        "add_multiple": _add_multiple,
+        "__name__": __name__,
     }
     key = key and sha256((key + source).encode()).hexdigest()
-    wrapper = compile_numba_function_src(
-        source, "log_density", scope | {"__name__": __name__}, cache_key=key
-    )
+    wrapper = compile_numba_function_src(source, "log_density", scope, cache_key=key)
     return numba.cfunc(_SIGNATURE, cache=key is not None)(wrapper)

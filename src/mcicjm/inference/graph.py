@@ -61,7 +61,7 @@ class Posterior:
     def _add_effects(self, free: Any) -> tuple[Any, list[Any]]:
         arrays, design, graph = self.arrays, self.arrays.design, self.graph
         size, cases = len(design.effects), len(arrays.table)
-        factor, coordinates = priors.add_correlations(self.plan, design)
+        coordinates = priors.add_partial_correlations(self.plan, design)
         self.coordinates += coordinates
         self.model.add_coord("effect", [effect.name for effect in design.effects])
         # The density of these coordinates is that of the random effects, which `whiten` gives.
@@ -72,9 +72,12 @@ class Posterior:
         features = max(design.catalogue.n_trajectory_features, 1)
         blank = (np.zeros((cases, size, *more)) for more in [(size,), (features,), ()])
         self.sites = graph.data("sites", kernels.pack_sites(*blank))
-        chol = free[graph.data("sd_positions", design.sds)][:, None] * factor
+        pairs = np.array(design.pairs, int).reshape(-1, 2)
+        partials = coordinates[0].variable if coordinates else np.zeros(0)
+        places = graph.data("sd_positions", design.sds), graph.data("pairs", pairs)
+        chol, _ = kernels.covariance_root(free, partials, *places)
         self.effects, prior, _ = kernels.whiten(chol, white, graph.fixed, self.sites)
-        rows, columns = np.array(design.pairs, int).reshape(-1, 2).T
+        factor, (rows, columns) = chol / free[design.sds][:, None], pairs.T
         loadings, sds = np.array(design.loadings, int).reshape(-1, 2).T
         return prior, [(factor[rows] * factor[columns]).sum(axis=1), free[loadings] * free[sds]]
 

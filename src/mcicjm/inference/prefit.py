@@ -1,10 +1,4 @@
-"""A quick approximate fit that shapes the sampler's coordinates. It affects speed, not results.
-
-Two steps alternate. The subjects' sites are refitted to the current parameters. Then the
-parameters take a Newton step on the log density, averaged over a fixed mirrored pair of draws of
-the whitened random effects, which approximates their marginal density. The last Hessian gives the
-rotation under which the parameters are nearly independent.
-"""
+"""A quick approximate fit that shapes the sampler's coordinates. It affects speed, not results."""
 
 from __future__ import annotations
 
@@ -18,11 +12,11 @@ from pymc.initial_point import make_initial_point_expression
 from mcicjm.errors import DataError, ModelError, first_few
 from mcicjm.inference.compiled import LogDensity
 from mcicjm.inference.graph import Posterior
+from mcicjm.inference.search import Search
 from mcicjm.likelihood import Evaluator, Sites, interpret
 from mcicjm.likelihood.evaluator import refine
 
-MOST_ROUNDS = 30
-_STEP = 1e-6  # of the differences for the Hessian, relative to each coordinate's plausible size
+MOST_ROUNDS = 40
 
 
 class Prefit:
@@ -38,14 +32,14 @@ class Prefit:
         if discrete := [rv.name for rv in self.extra if not rv.dtype.startswith("float")]:
             raise ModelError(f"NUTS cannot sample the discrete {first_few(discrete)}. Sum it out.")
         start, self._sizes, self._free = self._starting_values()
-        self._point = np.concatenate([np.ravel(value) for value in start])
+        self._start = np.concatenate([np.ravel(value) for value in start])
         shapes = [value.shape for value in start]
         shapes += [
             tuple(len(model.coords[d]) for d in model.named_vars_to_dims[rv.name])
             for rv in posterior.local
         ]
         self.variables = [*own, *self.extra, *posterior.local]
-        self.density = LogDensity(model, self.variables, shapes, len(self._point))
+        self.density = LogDensity(model, self.variables, shapes, len(self._start))
         outputs = [posterior.parameters, posterior.effects, *posterior.noise.values()]
         self._state = interpret(self.density.values, posterior.as_values(outputs))
 
@@ -75,23 +69,21 @@ class Prefit:
         return parameters, effects, dict(zip(self.posterior.noise, noise, strict=True))
 
     def run(self) -> None:
+        """Refit the subjects' sites and step the parameters, in turn, until neither changes."""
         posterior, density, rng = self.posterior, self.density, np.random.default_rng(0)
-        self._local = rng.normal(size=density.size - density.n_global)
+        search = self._search = Search(density, self._start, self._free, self._sizes, rng)
         sites = Sites(Evaluator(posterior.arrays)) if posterior.arrays.design.effects else None
         for round in range(MOST_ROUNDS):
             if sites:
-                sites.update(self.state(np.r_[self._point, self._local])[0], 2 if round else 6)
+                parameters, _, noise = self.state(search.centre())
+                sites.update(parameters, 2 if round else 6, noise)
                 posterior.sites.set_value(sites.packed, borrow=True)  # type: ignore[attr-defined]
                 density.refresh()
             if not round:
-                self._check_start()
-            gain, covariance = self._newton_step()
-            if round > 1 and gain < 0.2:
+                self._check_start(search.centre())
+            if search.step() < 1 and round > 1:
                 break
-        rotation = np.eye(density.n_global)
-        rotation[np.ix_(self._free, self._free)] = _root(covariance)
-        density.centre.set_value(self._point)
-        density.rotation.set_value(rotation)
+        search.decorrelate()
         self.refine([self.draw(rng, spread=1.0) for _ in range(4)])
 
     def refine(self, points: Sequence[np.ndarray]) -> None:
@@ -103,47 +95,9 @@ class Prefit:
 
     def draw(self, rng: np.random.Generator, spread: float) -> np.ndarray:
         """A point from the approximate posterior, with the parameters ``spread`` times as wide."""
-        point = rng.normal(size=self.density.size)
-        scale = np.full(self.density.n_global, 0.5)
-        scale[self._free] = spread
-        point[: len(scale)] *= scale
-        return point
+        return self._search.draw(rng, spread)
 
-    def _objective(self, point: np.ndarray) -> tuple[float, np.ndarray]:
-        pair = [self.density(np.concatenate([point, sign * self._local])) for sign in (1, -1)]
-        return (pair[0][0] + pair[1][0]) / 2, (pair[0][1][self._free] + pair[1][1][self._free]) / 2
-
-    def _moved(self, change: np.ndarray) -> np.ndarray:
-        point = self._point.copy()
-        point[self._free] += change
-        return point
-
-    def _newton_step(self) -> tuple[float, np.ndarray]:
-        value, gradient = self._objective(self._point)
-        steps = _STEP * self._sizes
-        with np.errstate(all="ignore"):
-            hessian = np.array(
-                [gradient - self._objective(self._moved(row))[1] for row in np.diag(steps)]
-            )
-            hessian = np.nan_to_num(hessian / steps[:, None], posinf=0, neginf=0)
-        # No coordinate is taken to be less certain than its prior, and none to curve upwards.
-        scale = 1 / np.sqrt(np.maximum(np.abs(np.diag(hessian)), self._sizes**-2.0))
-        curvatures, axes = np.linalg.eigh((hessian + hessian.T) / 2 * np.outer(scale, scale))
-        least = (axes**2 * (scale / self._sizes)[:, None] ** 2).sum(axis=0) / 2
-        covariance = (
-            (axes / np.maximum(np.abs(curvatures), least)) @ axes.T * np.outer(scale, scale)
-        )
-        step = covariance @ np.nan_to_num(gradient)
-        step /= max(1, np.abs(step / self._sizes).max())
-        for _ in range(20):
-            if (reached := self._objective(self._moved(step))[0]) > value:
-                self._point = self._moved(step)
-                return reached - value, covariance
-            step /= 2
-        return 0.0, covariance
-
-    def _check_start(self) -> None:
-        point = np.r_[self._point, self._local]
+    def _check_start(self, point: np.ndarray) -> None:
         if np.isfinite(self.density(point)[0]):
             return
         posterior = self.posterior
@@ -175,10 +129,3 @@ class Prefit:
         found = function(*self.density.unpack(np.zeros(self.density.size)))
         for variable, value in zip(own, found, strict=True):
             model.set_initval(variable, value)
-
-
-def _root(covariance: np.ndarray) -> np.ndarray:
-    """The square root that keeps each new coordinate closest to its old one."""
-    sd = np.sqrt(np.diag(covariance))
-    values, vectors = np.linalg.eigh(covariance / np.outer(sd, sd))
-    return sd[:, None] * ((vectors * np.sqrt(np.abs(values))) @ vectors.T)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,8 +15,9 @@ import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable as Tensor
 
 from mcicjm.design import Design
-from mcicjm.design.parameters import PriorPlan, Source
+from mcicjm.design.parameters import ONE, PriorPlan, Source
 from mcicjm.errors import ModelError, Problems, suggest
+from mcicjm.likelihood import kernels
 from mcicjm.likelihood.graph import INTERPRETED, interpret
 from mcicjm.spec import Prior
 
@@ -65,6 +67,11 @@ def prior_draws(prior: Prior) -> np.ndarray:
         noise = np.random.default_rng(0).normal(size=_CHECK_DRAWS // 2)
         return given["mu"] + given["sigma"] * np.r_[noise, -noise]
     kind = distribution(prior)
+    # PyMC passes over names that it does not know, and would use its defaults in their place.
+    accepted = inspect.signature(kind.dist).parameters.values()
+    names = [p.name for p in accepted if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+    for name in given.keys() - set(names):
+        raise ModelError(f"The prior {prior} has no parameter {name!r}. {suggest(name, names)}")
     try:
         variable = kind.dist(**prior.parameters, size=_CHECK_DRAWS)
         draws = pm.draw(variable, random_seed=0, mode=INTERPRETED)
@@ -161,11 +168,10 @@ def add_parameters(plan: PriorPlan, design: Design) -> tuple[Tensor, list[Coordi
         joined = pt.concatenate([joined, wiggles])
         moves += [move for item in plan.wiggles for move in item.moves]
         coordinates.append(own)
-    matrix = np.zeros((design.n_free, len(moves)))
-    for column, move in enumerate(moves):
-        matrix[list(move), column] = list(move.values())
-    constants = data("constants", np.eye(1, design.n_free)[0])
-    return constants + data("directions", matrix) @ joined, coordinates
+    directions = np.zeros((len(moves) + 1, design.n_free))
+    for row, move in enumerate([*moves, {ONE: 1.0}]):
+        directions[row, list(move)] = list(move.values())
+    return kernels.affine(joined, data("directions", directions)), coordinates
 
 
 def _add_wiggles(
@@ -185,28 +191,14 @@ def _add_wiggles(
     return variable * smoothing / width, Coordinates(variable, zeros, zeros + 1, zeros > 0)
 
 
-def add_correlations(plan: PriorPlan, design: Design) -> tuple[Tensor, list[Coordinates]]:
-    """The Cholesky factor of the correlations, LKJ within each block.
-
-    Under LKJ the partial correlations are independent, symmetric betas.
-    """
-    size = len(design.effects)
-    identity = data("identity", np.eye(size))
+def add_partial_correlations(plan: PriorPlan, design: Design) -> list[Coordinates]:
+    """LKJ within each block: its partial correlations are independent, symmetric betas."""
     if plan.correlation is None:
-        return identity, []
+        return []
     blocks = [effect.block for effect in design.effects]
     later = np.array([blocks[column + 1 :].count(blocks[column]) for _, column in design.pairs])
     shape = data("lkj_shape", plan.correlation.parameters["eta"] + (later - 1) / 2)
     pm.modelcontext(None).add_coord("pair", range(len(later)))
     variable = pm.Beta("partial_correlations", shape, shape, dims="pair")
-    # Products with fixed matrices place the values and sum along rows, in few graph nodes.
-    place = np.zeros((size, size, len(later)))
-    before = np.zeros_like(place)
-    for k, (row, column) in enumerate(design.pairs):
-        place[row, column, k], before[row, column + 1 :, k] = 1, 1
-    partial = 2 * variable - 1
-    entries = identity.ravel() + data("pair_place", place.reshape(-1, len(later))) @ partial
-    remaining = data("pair_before", before.reshape(-1, len(later))) @ pt.log1p(-(partial**2))
-    factor = (entries * pt.exp(remaining / 2)).reshape(identity.shape)
     half = np.full(len(later), 0.5)
-    return factor, [Coordinates(variable, half, half / 4, half < 0)]
+    return [Coordinates(variable, half, half / 4, half < 0)]

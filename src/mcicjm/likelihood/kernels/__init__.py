@@ -6,12 +6,15 @@ number of groups.
 """
 
 from mcicjm.likelihood.kernels.hazards import log_integral, node_sum, running_integral
+from mcicjm.likelihood.kernels.parameters import affine, covariance_root
 from mcicjm.likelihood.kernels.products import combine, ragged_dot, ragged_logsumexp, ragged_sum
 from mcicjm.likelihood.kernels.recursion import onset_step, two_state
 from mcicjm.likelihood.kernels.whitening import pack_sites, whiten
 
 __all__ = [
+    "affine",
     "combine",
+    "covariance_root",
     "log_integral",
     "node_sum",
     "onset_step",

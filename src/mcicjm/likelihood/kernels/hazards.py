@@ -56,18 +56,19 @@ def node_sum_gradient(
     seed: Matrix,
 ) -> tuple[Matrix, Vector]:
     d_weights, by_lane = np.zeros(weights.shape), np.zeros((len(coefficients), WIDTH))
-    column = entry = 0
-    for block in range(len(blocks)):
+    column, entry = columns.size, band.size
+    # Backwards, since the forward pass has just left the last blocks in the processor's cache.
+    for block in range(len(blocks) - 1, -1, -1):
         case, first = blocks[block, 0], blocks[block, 1]
         slope = load(seed, block * WIDTH)
         if rows[0] >= 0:
             d_weights[rows[0], case] += total(slope)
-        for j in range(1, len(rows)):
+        for j in range(len(rows) - 1, 0, -1):
+            column -= WIDTH
             d_weights[rows[j], case] += total(slope * load(columns, column))
-            column += WIDTH
-        for j in range(first, first + blocks[block, 2]):
+        for j in range(first + blocks[block, 2] - 1, first - 1, -1):
+            entry -= WIDTH
             store(by_lane, j * WIDTH, load(by_lane, j * WIDTH) + slope * load(band, entry))
-            entry += WIDTH
     d_coefficients = np.empty(len(coefficients))
     for j in range(len(coefficients)):
         d_coefficients[j] = total(load(by_lane, j * WIDTH))
