@@ -197,7 +197,7 @@ class Future(Question):
         return History(replicas).ill() if self.hidden else pt.zeros(1)
 
     def by_step(self, values: Sequence[np.ndarray]) -> list[np.ndarray]:
-        return [np.ascontiguousarray(flat.reshape(-1, self.grid.shape[1]).T) for flat in values]
+        return [flat.reshape(-1, self.grid.shape[1]).T.copy() for flat in values]
 
 
 def running(operation: np.ufunc, values: np.ndarray) -> np.ndarray:

@@ -95,6 +95,7 @@ def sample_subjects(
     seed: int = 0,
     samples: int | None = None,
     events: bool = True,
+    stagger: bool = False,
 ) -> Iterator[Samples]:
     """Weighted samples of every subject once, a few subjects at a time and in no fixed order.
 
@@ -112,8 +113,11 @@ def sample_subjects(
         The least number per draw. Subjects whose weights are uneven get more.
     events
         Whether to condition on the statuses and exams, or on the readings alone.
+    stagger
+        For an average over subjects: each pairs the points with the draws in its own way, so that
+        their errors cancel within a draw. A subject's result then depends on its position.
     """
-    sampler = _Sampler(design, draws, question or Question(), seed, samples)
+    sampler = _Sampler(design, draws, question or Question(), seed, samples, stagger)
     for first in range(0, len(cohort), BLOCK):
         own = cohort.take(np.arange(first, min(first + BLOCK, len(cohort))))
         arrays = make_arrays(design, own)
@@ -133,9 +137,15 @@ def _power_of_two(least: np.ndarray | float) -> np.ndarray:
 
 class _Sampler:
     def __init__(
-        self, design: Design, draws: np.ndarray, question: Question, seed: int, samples: int | None
+        self,
+        design: Design,
+        draws: np.ndarray,
+        question: Question,
+        seed: int,
+        samples: int | None,
+        stagger: bool,
     ) -> None:
-        self.draws, self.question, self.seed = draws, question, seed
+        self.draws, self.question, self.seed, self.stagger = draws, question, seed, stagger
         self.typical = draws.mean(axis=0)
         self.chols = design.covariance_factor(draws)
         self.typical_chol = design.covariance_factor(self.typical)
@@ -311,13 +321,20 @@ class _Sampler:
         points = self.points(0, draws * count)
         log_weights = np.empty((len(subjects), draws * count // copies, copies * completions))
         answers = np.empty((self.question.size, *log_weights.shape))
-        for k in range(log_weights.shape[1]):
-            draw, samples = k * copies // count, proposals.place(points.part(k * copies, copies)[0])
+        passes = log_weights.shape[1]
+        blocks = np.stack(np.split(points.values, passes, axis=1))
+        shifts = (self.block.first + replicas.subjects) * (count // copies) if self.stagger else 0
+        for k in range(passes):
+            draw, samples = k * copies // count, proposals.place(blocks[(k + shifts) % passes])
             log_joint, found = replicas.run(self.draws[draw], self.chols[draw], samples)
             assert found is not None
             log_weights[:, k], answers[:, :, k] = log_joint[own], found[:, own]
+        log_proposal = self.proposals.take(subjects).log_density(points)
+        if self.stagger:
+            for row, subject in zip(log_proposal, subjects, strict=True):
+                row[:] = np.roll(row, -(self.block.first + subject) * count)
         by_sample = log_weights.reshape(len(subjects), -1, completions)
-        by_sample -= self.proposals.take(subjects).log_density(points)[:, :, None]
+        by_sample -= log_proposal[:, :, None]
         log_weights = _possible(log_weights).reshape(len(subjects), draws, -1)
         top = log_weights.max(axis=2)
         self._require_possible(subjects, top.min(axis=1))

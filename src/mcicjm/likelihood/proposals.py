@@ -27,9 +27,6 @@ class Points(NamedTuple):
     values: np.ndarray
     log_density: np.ndarray
 
-    def part(self, start: int, count: int) -> Points:
-        return Points(*(array[:, start : start + count] for array in self))
-
 
 def standard_points(seed: tuple[int, ...], sobol: int, size: int, count: int) -> Points:
     """``count`` points, scrambled Sobol in the first ``sobol`` of their ``size`` coordinates.

@@ -15,7 +15,7 @@ from mcicjm.design.exams import NO_EXAM, Steps, make_steps
 from mcicjm.design.frames import ordered_key, ranks_of, starts_of
 from mcicjm.design.quadrature import Segments
 from mcicjm.likelihood import kernels
-from mcicjm.likelihood.evaluator import Evaluator
+from mcicjm.likelihood.program import QuickEvaluator
 from mcicjm.likelihood.proposals import LOG_ROOT_TWO_PI
 from mcicjm.likelihood.sites import Sites
 
@@ -77,7 +77,7 @@ def fit_sites(arrays: Arrays, parameters: np.ndarray) -> np.ndarray:
     cases, size = len(arrays.table), len(arrays.design.effects)
     if not size:
         return np.zeros((cases, 0, 0))
-    sites = Sites(Evaluator(arrays))
+    sites = Sites(QuickEvaluator(arrays))
     sites.update(parameters, 6)
     return sites.packed.transpose(0, 2, 1).reshape(-1, size, sites.packed.shape[1] // size)[:cases]
 
@@ -145,7 +145,7 @@ class Replicas:
             arrays = arrays.with_quadrature(self.splits, order)
         if block.question.cuts is not None:
             arrays = cut_history(arrays, block.question.cuts[self.subject], order)
-        self.evaluator = Evaluator(arrays)
+        self.evaluator = QuickEvaluator(arrays)
         self.gaps, sizes = locate_gaps(arrays)
         self._size = size = len(base.design.effects)
         self.most_gaps = int(sizes.max()) - size

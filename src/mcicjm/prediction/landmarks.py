@@ -154,12 +154,14 @@ class Sampling:
         seed = int(np.random.default_rng(random_seed).integers(2**63))
         return cls(pick_draws(idata, draws), levels, samples, seed)
 
-    def run(self, at: Landmarks, subjects: np.ndarray, question: Question) -> Iterator[Samples]:
+    def run(
+        self, at: Landmarks, subjects: np.ndarray, question: Question, stagger: bool = False
+    ) -> Iterator[Samples]:
         """The random-effect step. Its ``subjects`` are positions among those given here."""
         from mcicjm.likelihood.importance import sample_subjects
 
         cohort = at.known.take(subjects)
-        options: dict[str, Any] = {"seed": self.seed, "samples": self.samples}
+        options: dict[str, Any] = {"seed": self.seed, "samples": self.samples, "stagger": stagger}
         return sample_subjects(at.design, cohort, self.draws, question, **options)
 
 

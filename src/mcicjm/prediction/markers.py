@@ -1,0 +1,187 @@
+"""A subject's trajectory, and the readings to expect."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from numpy.typing import ArrayLike
+
+from mcicjm.data import Cohort
+from mcicjm.design import Design
+from mcicjm.design.frames import Frame
+from mcicjm.errors import ModelError, first_few, suggest
+from mcicjm.prediction.landmarks import Landmarks, Sampling, check_rows, scalars
+from mcicjm.results.curves import choose, curve_times
+from mcicjm.results.profiles import complete_profiles, family_columns
+from mcicjm.simulation.scales import _solve as solve
+
+if TYPE_CHECKING:
+    from mcicjm.likelihood.importance import Samples
+
+SCALES = ("link", "mean", "original")
+_COLUMNS = ("value", "lower", "upper", "reading_lower", "reading_upper")
+
+
+def predict_marker(
+    idata: xr.DataTree,
+    cohort: Cohort,
+    landmark: Any = None,
+    times: ArrayLike | None = None,
+    *,
+    horizons: ArrayLike | None = None,
+    marker: str | None = None,
+    scale: Literal["link", "mean", "original"] = "mean",
+    visit: Mapping[str, Any] | None = None,
+    prob: float = 0.95,
+    draws: int | None = 200,
+    samples: int | None = None,
+    random_seed: int | None = 0,
+) -> pd.DataFrame:
+    """Each subject's trajectory given its record up to a landmark, and the readings to expect.
+
+    Times may precede the landmark. The trajectory runs on whether or not an event comes first.
+
+    Parameters
+    ----------
+    idata, cohort, landmark, times, horizons, prob, draws, samples, random_seed
+        As for ``predict_risk``.
+    marker
+        One marker. By default, all.
+    scale
+        ``"mean"``: the expected value of the formula's left side, such as a probability, or a
+        logarithm for ``log(bili)``. ``"original"``: with that transform undone. ``"link"``: the
+        linear predictor, with any offset; readings stay on the left side's scale.
+    visit
+        The values, at every one of these times, of covariates that are known only at visits, and
+        of a number of trials, as in ``{"fasting": 1}``.
+
+    Returns
+    -------
+    pandas.DataFrame
+        A row per subject, marker and time: id, marker, time (and date); ``value``, the posterior
+        mean, or the median where a transform is undone; its interval ``lower`` and ``upper``; the
+        interval ``reading_lower`` and ``reading_upper`` of a new reading, without assay limits
+        and with categories counted from 0; landmark, state and ess.
+    """
+    sampling = Sampling.of(idata, draws, samples, random_seed, prob)
+    at = Landmarks.of(idata, cohort, landmark)
+    design, markers = at.design, choose("marker", marker, at.design.markers)
+    if scale not in SCALES:
+        raise ModelError(f"There is no scale {scale!r}. {suggest(scale, SCALES)}")
+    grid, given = at.grid(times, horizons, past=True), visit_values(design, markers, visit)
+    check_rows(grid.size * len(markers))
+    curve_times(design, max(grid.max() * at.scale, 0))
+
+    from mcicjm.likelihood.trajectories import Trajectories, visits_frame
+
+    frame = visits_frame(design.table(at.known), grid * at.scale, given)
+    undone = {n: column for n in markers if scale == "original" and (column := _column(at, n))}
+    result = np.empty((len(_COLUMNS), len(at), len(markers), grid.shape[1]))
+    ess, everyone = np.empty(len(at)), np.arange(len(at))
+    for part in sampling.run(at, everyone, Trajectories(markers, grid * at.scale, given)):
+        ess[part.subjects] = part.ess.sum(axis=1)
+        for k, eta in enumerate(np.split(part.answers, len(markers))):
+            family = design.markers[markers[k]].family
+            p = family_values(design, markers[k], sampling, frame, part)
+            with np.errstate(over="ignore"):
+                value = eta if scale == "link" else family.mean(eta, p)
+            *bounds, median = part.quantiles(value, [*sampling.levels, 0.5])
+            readings = simulate_readings(design, markers[k], eta, p, sampling.seed)
+            centre = median if markers[k] in undone else part.mean(value)
+            found = np.array([centre, *bounds, *part.quantiles(readings, sampling.levels)])
+            result[:, part.subjects, k] = found.swapaxes(1, 2)
+    for name, column in undone.items():
+        own = result[:, :, markers.index(name)]
+        own[:] = [_undo(design, name, column, v.ravel(), frame).reshape(v.shape) for v in own]
+        own[1:3], own[3:] = np.sort(own[1:3], axis=0), np.sort(own[3:], axis=0)
+
+    subject, which, time = np.indices(result.shape[1:]).reshape(3, -1)
+    columns = at.keys(subject, grid[subject, time], marker=pd.Index(markers)[which])
+    columns |= dict(zip(_COLUMNS, result.reshape(len(_COLUMNS), -1), strict=True))
+    rest = {"landmark": at.time, "state": at.state, "ess": ess}
+    return pd.DataFrame(columns | {name: values[subject] for name, values in rest.items()})
+
+
+def visit_covariates(design: Design, markers: Sequence[str]) -> list[str]:
+    """What these markers' readings depend on that is known only at visits."""
+    names = [n for marker in markers for f in design.marker_factors(marker) for n in f.visit_only]
+    columns = [name for marker in markers for name in family_columns(design, marker)]
+    names += [c for c in columns if c not in design.kinds or design.kinds[c].per_visit]
+    return list(dict.fromkeys(names))
+
+
+def visit_values(design: Design, markers: Sequence[str], visit: Any) -> dict[str, Any]:
+    """The checked values of the covariates of imagined visits."""
+    needed, visit = visit_covariates(design, markers), {} if visit is None else visit
+    if not isinstance(visit, Mapping) or any(map(pd.api.types.is_list_like, visit.values())):
+        raise ModelError('visit must be a dict with one value per covariate, as {"fasting": 1}.')
+    if absent := [name for name in needed if name not in visit]:
+        raise ModelError(
+            f"A reading depends on {first_few(absent)}, known only at visits. State the value at "
+            f"the visits to come, as in visit={{{absent[0]!r}: ...}}."
+        )
+    if other := visit.keys() - set(visit_covariates(design, list(design.markers))):
+        raise ModelError(
+            f"visit= has {first_few(other)}, which is no covariate known only at visits. Baseline "
+            "covariates come from the cohort, and a step() keeps its value at the landmark."
+        )
+    return dict(complete_profiles(design, visit).iloc[0][needed])
+
+
+def family_values(
+    design: Design, marker: str, sampling: Sampling, frame: Frame, part: Samples
+) -> dict[str, np.ndarray]:
+    """A family's parameters and columns, each shaped (times, subjects, draws, 1)."""
+    family = design.markers[marker].family
+    values = {t: scalars(design, marker, t, sampling.draws) for t in family.parameters(1.0)}
+    shape = (len(frame) // len(frame.table), *part.weights.shape[:2])
+    for name, source in family.columns().items():
+        column = frame.get(source) if isinstance(source, str) else np.full(len(frame), source)
+        values[name] = column.reshape(len(frame.table), -1)[part.subjects].T[:, :, None]
+    return {name: np.broadcast_to(value, shape)[..., None] for name, value in values.items()}
+
+
+def simulate_readings(
+    design: Design, marker: str, eta: np.ndarray, p: Mapping[str, np.ndarray], seed: Any
+) -> np.ndarray:
+    """A reading for each sample. Each subject and time starts from the same random numbers."""
+    family, rng = design.markers[marker].family, np.random.default_rng(seed)
+    state, readings = rng.bit_generator.state, np.empty(eta.shape)
+    # The rare samples far out in the tails would overflow an exponential link.
+    eta = np.clip(eta, -30, 30) if np.isfinite(family.reach) else eta
+    for index in np.ndindex(eta.shape[:2]):
+        rng.bit_generator.state = state
+        readings[index] = family.sample(rng, eta[index], {n: v[index] for n, v in p.items()})
+    return readings
+
+
+def _column(at: Landmarks, marker: str) -> str | None:
+    """The column behind a marker's transform, or None if there is nothing to undo."""
+    response, design = at.design.responses[marker], at.design
+    if response.column or response.compares or design.markers[marker].family.labels():
+        return None
+    own = [name for name in response.variables if name not in at.known.names("subjects")]
+    if len(own) != 1:
+        raise ModelError(
+            f"{response.factor.code!r} combines several readings, so it has no original scale. "
+            'Use scale="mean".'
+        )
+    return own[0]
+
+
+def _undo(design: Design, marker: str, column: str, values: np.ndarray, frame: Frame) -> np.ndarray:
+    factor = design.responses[marker].factor
+
+    def inverse(values: np.ndarray) -> np.ndarray:
+        with np.errstate(all="ignore"):
+            found = solve(factor, factor.expression.tree, column, values, frame)
+        again = factor.raw(frame.replace(given={**frame.given, column: found}))
+        return np.where(np.isclose(again, values, rtol=1e-6, atol=1e-9), found, np.nan)
+
+    # A normal error can take a square root below 0, which stands for the least possible reading.
+    found = inverse(values)
+    return np.where(np.isnan(found) & (values < 0), inverse(np.zeros_like(values)), found)
