@@ -29,7 +29,8 @@ from mcicjm.likelihood.kernels.vectorised import vectorise
 _POINTER = numba.types.CPointer(numba.float64)
 _SIGNATURE = numba.int64(numba.uint64, _POINTER, _POINTER, _POINTER, numba.types.voidptr)
 _MODE = NUMBA.including("local_check_parameter_to_ninf_switch", "local_remove_all_assert")
-_MODE = _MODE.excluding("inplace").register((vectorise, 48.9))
+# Fusing indexed writes can leave a cycle in the graph, on which PyTensor 3.4 never returns.
+_MODE = _MODE.excluding("inplace", "fuse_indexed_into_elemwise").register((vectorise, 48.9))
 # nutpie takes a positive result as a divergence.
 _SOURCE = """
 def log_density(size, point, gradient, value, addresses):
