@@ -18,8 +18,8 @@ from mcicjm.design.formulas import products
 from mcicjm.design.frames import Frame
 from mcicjm.design.outcomes import Outcome
 from mcicjm.design.predictors import Predictor
+from mcicjm.design.scales import column_values
 from mcicjm.errors import DataError, ModelError, first_few, suggest
-from mcicjm.simulation.scales import column_values
 from mcicjm.spec import Family
 
 

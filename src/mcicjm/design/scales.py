@@ -34,7 +34,7 @@ def column_values(factor: Factor, column: str, values: np.ndarray, frame: Frame)
     if variable_name(factor.expression.tree) == column:
         return values
     with np.errstate(all="ignore"):
-        found = _solve(factor, factor.expression.tree, column, values.astype(float), frame)
+        found = solve(factor, factor.expression.tree, column, values.astype(float), frame)
     again = factor.raw(frame.replace(given={**frame.given, column: found}))
     if (wrong := ~np.isclose(again, values, rtol=1e-6, atol=1e-9)).any():
         raise ModelError(
@@ -45,9 +45,11 @@ def column_values(factor: Factor, column: str, values: np.ndarray, frame: Frame)
     return found
 
 
-def _solve(factor: Factor, node: ast.expr, column: str, y: np.ndarray, frame: Frame) -> np.ndarray:
+def solve(factor: Factor, node: ast.expr, column: str, y: np.ndarray, frame: Frame) -> np.ndarray:
+    """Like ``column_values`` for one node, but it does not check that the result gives ``y``."""
+
     def inside(part: ast.expr, value: np.ndarray) -> np.ndarray:
-        return _solve(factor, part, column, value, frame)
+        return solve(factor, part, column, value, frame)
 
     def holds(part: ast.expr) -> bool:
         return column in map(variable_name, ast.walk(part))
