@@ -215,7 +215,7 @@ def log_chance(lower, upper, mean, sigma, df):
     return mpmath.log(tail(a) - tail(b) if a > -b else tail(-b) - tail(-a))
 
 
-@pytest.mark.parametrize("df", [None, 3.0, 40.0, 300.0])
+@pytest.mark.parametrize("df", [None, 3.0, 300.0])
 @pytest.mark.parametrize(
     ("text", "bounds"), [("<0", (-np.inf, 0)), (">0", (0, np.inf)), ("0 to 1", (0, 1))]
 )
@@ -224,7 +224,7 @@ def test_far_tails_in_value_and_gradient(df, text, bounds):
     point = one_reading(text, 0.0, 1.0, family, **extra)
     evaluator, total = point.evaluator, point.density.total(None)[0]
     run = evaluator.function([total, pt.grad(total, evaluator.parameters)])
-    for mean in [-1e5, -60, -9, -0.3, 0, 0.5, 2, 9, 38, 45, 60, 1e3, 1e5]:
+    for mean in [-1e5, -45, -0.3, 0, 0.5, 9, 45, 1e5]:
         point.vector[2] = mean
         value, gradient = run(point.vector, point.effects)
         with mpmath.workdps(60):

@@ -95,9 +95,9 @@ def enumerate_subject(point, i, effects):
 
     def visit_density(row, j):
         visit = VISITS.loc[j]
-        if not any(needed[name][j] or pd.notna(visit[name]) for name in varying):
-            if not read.loc[j].any():
-                return 0.0
+        modelled = any(needed[name][j] or pd.notna(visit[name]) for name in varying)
+        if not modelled and not read.loc[j].any():
+            return 0.0
 
         def noise(name):
             (gaps,) = (gaps for gaps in point.arrays.gaps if gaps.item.name == name)

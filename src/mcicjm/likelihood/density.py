@@ -38,9 +38,9 @@ def row_density(graph: Graph, rows: Rows, predictors: list[Tensor]) -> Tensor:
     # The difference of two tails, on the side where both are small.
     lower, upper = graph.of(rows, "lower"), graph.of(rows, "upper")
     above = predictors[0] < (lower + upper) / 2
-    near = family.log_tail(pt.where(above, lower, upper), eta, p, above)
-    far = family.log_tail(pt.where(above, upper, lower), eta, p, above)
-    return near + pt.log1mexp(far - near)
+    ends = pt.where(above, pt.stack([lower, upper]), pt.stack([upper, lower]))
+    tails = family.log_tail(ends, eta, p, above)
+    return tails[0] + pt.log1mexp(tails[1] - tails[0])
 
 
 class Density:

@@ -9,6 +9,7 @@ import numpy as np
 import pytensor
 import pytensor.tensor as pt
 from pytensor.compile.mode import Mode
+from pytensor.graph.rewriting.basic import in2out, node_rewriter
 from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 from pytensor.link.vm import VMLinker
 from pytensor.tensor import TensorVariable as Tensor
@@ -18,10 +19,19 @@ from mcicjm.design.outcomes import Outcome, Rows
 from mcicjm.likelihood import kernels
 
 type Store = Callable[[str, np.ndarray], Any]
+
+
+@node_rewriter([pt.softplus])
+def _softplus_on_arrays(fgraph: Any, node: Any) -> list[Tensor]:
+    """PyTensor would loop over the elements in Python, which is a hundred times slower."""
+    (x,) = node.inputs
+    return [pt.maximum(x, 0) + pt.log1p(pt.exp(-pt.abs(x)))]
+
+
 INTERPRETED = Mode(
     VMLinker(use_cloop=False, c_thunks=False, allow_gc=True),
     RewriteDatabaseQuery(include=["merge", "minimum_compile"]),
-)
+).register((in2out(_softplus_on_arrays, name="softplus_on_arrays"), 1))
 
 
 def interpret(inputs: Sequence[Any], outputs: Sequence[Any]) -> Callable[..., list[np.ndarray]]:

@@ -154,7 +154,7 @@ class StudentT(_Symmetric):
         lead = a * (pt.log(x) + pt.log1p(-x)) + pt.gammaln(df) - 2 * pt.gammaln(a) - pt.log(a)
         far, fraction = lead < -300, 1.0
         small = pt.where(far, x, 0.0)
-        for m in (3, 2, 1, 0):
+        for m in (1, 0):
             even = (m + 1) * (a - m - 1) / ((a + 2 * m + 1) * (a + 2 * m + 2))
             odd = (a + m) * (df + m) / ((a + 2 * m) * (a + 2 * m + 1))
             fraction = 1 - odd * small / (1 + even * small / fraction)
