@@ -44,7 +44,7 @@ class ExtrapolationWarning(UserWarning):
 class SamplingInterrupted(KeyboardInterrupt):
     """Ctrl-C stopped a fit. ``idata`` holds the draws so far, or None if there are none."""
 
-    def __init__(self, message: str, idata: Any) -> None:
+    def __init__(self, message: str, idata: Any = None) -> None:
         super().__init__(message)
         self.idata = idata
 

@@ -94,8 +94,21 @@ class JointModel(Description):
         return arrays, plan
 
     def prior_table(self, cohort: Cohort) -> pd.DataFrame:
-        """Every prior that a fit to this cohort would use, indexed by the keys of ``priors=``."""
-        return prior_frame(self._prepare(cohort)[1].rows())
+        """Every prior that a fit to this cohort would use, indexed by the keys of ``priors=``.
+
+        It makes all the checks of ``fit``, and compiles nothing.
+        """
+        arrays, plan = self._prepare(cohort)
+        # Checking priors imports PyMC, which the defaults and a plain sensitivity do not need.
+        accuracy = arrays.design.accuracy()
+        if self.priors or any(
+            value != 1 and (term.startswith("specificity") or not is_number(value))
+            for term, value in accuracy.items()
+        ):
+            from mcicjm.inference.priors import check_plan
+
+            check_plan(plan, arrays.design)
+        return prior_frame(plan.rows())
 
     def fit(
         self,
@@ -161,7 +174,12 @@ class JointModel(Description):
             raise ModelError(f"target_accept must lie between 0 and 1, not {target_accept!r}.")
         if extend is not None and not callable(extend):
             raise ModelError("extend must be a function that takes the PyMC model.")
-        seed = int(np.random.default_rng(random_seed).integers(2**63))
+        try:
+            seed = int(np.random.default_rng(random_seed).integers(2**63))
+        except (TypeError, ValueError):
+            raise ModelError(
+                f"random_seed must be a Generator or a whole number from 0, not {random_seed!r}."
+            ) from None
         arrays, plan = self._prepare(cohort)
 
         from mcicjm.inference import fitting
@@ -199,7 +217,7 @@ class JointModel(Description):
         parameters
             Keyed like ``summary``. A vector may be given whole, as in ``("psa", "ns(time, df=3)")``
             or ``("death", "log_baseline")``, and the random effects' SDs and correlations as one
-            matrix, ``("random", "covariance")``.
+            matrix, ``("random", "covariance")``. Of two entries for one value, the later counts.
         cohort
             Sets the knots, levels and centring, as it would in a fit. Its subjects suffice when
             the model states its knots.

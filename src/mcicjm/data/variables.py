@@ -83,5 +83,6 @@ def _unknown(records: Records, name: str) -> DataError:
         return DataError(
             f"{name!r} is a column of exams. A covariate must be in subjects or in measurements."
         )
-    advice = name_advice(name, records.names("subjects") + records.names("measurements"))
+    names = [records.roles.time, *records.names("subjects"), *records.names("measurements")]
+    advice = name_advice(name, names)
     return DataError(f"Neither subjects nor measurements has a column {name!r}. {advice}")

@@ -6,6 +6,7 @@ nothing to model, and events that never happen.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 
@@ -20,7 +21,7 @@ from mcicjm.design.links import TRANSFORMS, Link, Reference
 from mcicjm.design.outcomes import Outcome, Rows
 from mcicjm.design.parameters import PriorPlan, Source, Wiggles, unique_spread
 from mcicjm.design.predictors import Predictor
-from mcicjm.errors import DataError, ModelError, Problems
+from mcicjm.errors import DataError, ModelError, Problems, first_few
 from mcicjm.spec import Prior, Unknown
 from mcicjm.spec.description import RANDOM
 from mcicjm.spec.priors import half_t
@@ -81,6 +82,22 @@ def _spreads(columns: Sequence[Column], values: np.ndarray, owner: str) -> tuple
     return mean, np.r_[at_zero**-0.5, spread]
 
 
+def _check_variances(predictor: Predictor, values: np.ndarray) -> None:
+    """Effects that are constant within a subject show only through the variance of their sum."""
+    constant = [j for j, column in enumerate(predictor.random) if not column.row_parts]
+    if len(constant) < 2:
+        return
+    pairs = itertools.combinations_with_replacement(values[constant], 2)
+    shares = np.array([share / np.abs(share).max() for a, b in pairs if (share := a * b).any()])
+    if np.linalg.matrix_rank(shares) < len(shares):
+        names = first_few(predictor.random[j].name for j in constant)
+        raise ModelError(
+            f"The random effects {names} of {predictor.name!r} do not change within a subject, so "
+            "their variances cannot be told apart. A baseline covariate belongs in the formula; "
+            'for one variance per group, write random="0 + C(group)".'
+        )
+
+
 class _Planner:
     def __init__(self, arrays: Arrays) -> None:
         self.arrays, self.design = arrays, arrays.design
@@ -139,6 +156,7 @@ class _Planner:
         if predictor.borrowed:
             return
         spread = _spreads(predictor.random, random, name)[1]
+        _check_variances(predictor, random)
         for j, effect in enumerate(predictor.effects):
             self.sd_priors[effect] = half_t(scale / spread[j])
             self.effect_size[effect] = np.sqrt(np.mean(random[j] ** 2))

@@ -80,7 +80,7 @@ class Match:
 
 
 def guard(design: Design, cohort: Cohort) -> None:
-    """Refuse each event that a rule on one of the markers reproduces, and warn if one nearly does."""
+    """Refuse each event that a rule on a marker reproduces, and warn if one nearly does."""
     model, problems, series = design.model, Problems(), dict(_series(design, cohort))
     for name, derived in cohort.rules.items():
         # A model of the markers alone ignores the status, but is still biased by backdating.

@@ -16,7 +16,8 @@ import numpy as np
 from scipy import special
 
 from mcicjm.design.splines import choose_knots, natural_spline
-from mcicjm.errors import ModelError, suggest
+from mcicjm.errors import ModelError, first_few, suggest
+from mcicjm.spec.base import is_number
 
 if TYPE_CHECKING:
     from mcicjm.design.frames import Frame
@@ -39,31 +40,42 @@ _FUNCTIONS: dict[str, tuple[int, Callable[..., Any]]] = {
 }  # fmt: skip
 
 
+def _finite(x: np.ndarray) -> np.ndarray:
+    if np.isfinite(x).sum() < 2:
+        raise ModelError("it needs finite values that vary. Check for a logarithm of 0 or less.")
+    return x[np.isfinite(x)]
+
+
 def _center(state: dict[str, Any], x: np.ndarray) -> np.ndarray:
     if not state:
-        state["mean"] = float(x[np.isfinite(x)].mean())
+        state["mean"] = float(_finite(x).mean())
     return x - state["mean"]
 
 
 def _standardize(state: dict[str, Any], x: np.ndarray) -> np.ndarray:
     if not state:
-        state.update(mean=float(x[np.isfinite(x)].mean()), sd=float(x[np.isfinite(x)].std(ddof=1)))
+        state.update(mean=float(_finite(x).mean()), sd=float(_finite(x).std(ddof=1)))
     return (x - state["mean"]) / state["sd"]
+
+
+def _is_numbers(values: Any) -> bool:
+    return isinstance(values, list | tuple) and all(map(is_number, values))
 
 
 def _ns(
     state: dict[str, Any], x: np.ndarray, df: Any = None, knots: Any = None, boundary: Any = None
 ) -> np.ndarray:
     if "knots" not in state:
-        finite = x[np.isfinite(x)]
         if boundary is None:
-            boundary = state.get("boundary") or (finite.min(), finite.max())
-        if np.shape(boundary) != (2,):
+            boundary = state.get("boundary") or (_finite(x).min(), _finite(x).max())
+        if not _is_numbers(boundary) or len(boundary) != 2:
             raise ModelError("boundary must be two numbers, as in boundary=[0, 10].")
+        if not (knots is None or is_number(knots) or _is_numbers(knots)):
+            raise ModelError("knots must be numbers, as in knots=[1, 3].")
         if knots is None:
             if df not in range(1, 51):
                 raise ModelError("give df= as a whole number from 1 to 50, or give knots=.")
-            knots = choose_knots(finite, int(df), boundary)
+            knots = choose_knots(x[np.isfinite(x)], int(df), boundary)
         elif df not in (None, np.size(knots) + 1):
             raise ModelError("df must be one more than the number of knots. Leave it out.")
         state.update(knots=np.ravel(knots).tolist(), boundary=[float(end) for end in boundary])
@@ -75,6 +87,13 @@ _TRANSFORMS: dict[str, Callable[..., np.ndarray]] = {
     "center": _center, "standardize": _standardize, "scale": _standardize, "ns": _ns,
 }  # fmt: skip
 _OUTERMOST = ("C", "offset", "strata", "random", "onset")
+_INSTEAD = {
+    **dict.fromkeys(["bs", "cr", "rcs", "s", "pspline"], "For a spline, write ns(x, df=3)."),
+    **dict.fromkeys(["factor", "as_factor"], "For categories, write C(x)."),
+    "poly": "For a polynomial, write x + I(x**2).",
+    "ifelse": "Write where(condition, a, b).",
+    "Q": 'To quote a column, write Q("my column").',
+}
 OPERATORS = ("value", "change", "slope", "area", "average")
 
 
@@ -123,8 +142,12 @@ class Expression:
             return
         children: list[ast.expr] = []
         match node:
+            case ast.Constant(int(number)) if number > 1e300:
+                self._refuse("that number is too large.")
             case ast.Constant(int() | float() | str()):
                 pass
+            case ast.Compare(ops=[_, _, *_]) | ast.BoolOp():
+                self._refuse("put each comparison in brackets, as in I((x > 1) & (x < 2)).")
             case ast.BinOp(op=ast.BitXor()):
                 self._refuse("^ is not a power here. Write I(x**2).")
             case ast.BinOp(left, ast.BitOr(), right) if not isinstance(right, ast.Compare):
@@ -169,7 +192,8 @@ class Expression:
             )
         if name not in _FUNCTIONS:
             known = [*_FUNCTIONS, *_TRANSFORMS, "Q", "step", *_OUTERMOST, *OPERATORS]
-            self._refuse(f"there is no function {name!r}. {suggest(name, known)}")
+            advice = _INSTEAD.get(name) or suggest(name, known)
+            self._refuse(f"there is no such function {name}(). {advice}")
         if node.keywords or len(node.args) != _FUNCTIONS[name][0]:
             self._refuse(f"{name}() takes {_FUNCTIONS[name][0]} unnamed argument(s).")
         return node.args
@@ -251,6 +275,8 @@ def _numbers(value: Any) -> Any:
 
 
 def _compare(op: ast.cmpop, left: Any, right: Any, frame: Frame, node: ast.Compare) -> np.ndarray:
+    if isinstance(op, ast.Eq | ast.NotEq) and isinstance(left, str) and np.ndim(right):
+        return _compare(op, right, left, frame, ast.Compare(node.comparators[0], [op], []))
     if isinstance(op, ast.Eq | ast.NotEq) and np.asarray(left).dtype.kind in "OU":
         # A misspelt label would otherwise match no row, silently.
         column = node.left
@@ -259,7 +285,7 @@ def _compare(op: ast.cmpop, left: Any, right: Any, frame: Frame, node: ast.Compa
         name = variable_name(column)
         labels = frame.table.kinds[name].levels if name else ()
         if np.ndim(right) == 0 and right not in labels:
-            raise ModelError(f"{name} has no level {right!r}. {suggest(right, labels)}")
+            raise ModelError(f"{name} has no level {first_few([right])}. {suggest(right, labels)}")
         unknown = np.equal(left, None) | np.equal(right, None)  # type: ignore[call-overload]
     else:
         unknown = np.isnan(_numbers(left)) | np.isnan(_numbers(right))

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from mcicjm.design.expressions import Expression, called, constants, parse, variable_name
+from mcicjm.design.expressions import Expression, called, parse, variable_name
 from mcicjm.design.frames import Frame, Kind, Table, label, records, unseen_levels
 from mcicjm.errors import DataError, ModelError, suggest
 
@@ -35,16 +36,22 @@ class Factor:
             tree = tree.args[0]
         self.expression = Expression(code, tree)
         self.memory: dict[str, Any] = {}
+        # Until it is located it depends on nothing, so other checks can go on if that fails.
+        self.covariates: list[str] = []
+        self.visit_only: list[str] = []
+        self.paths: list[str] = []
+        self.timed, self.per_case = False, True
 
     def locate(self, time_name: str, kind: Callable[[str], Kind]) -> None:
         """Find out what it varies with."""
         variables, stepped = self.expression.variables, self.expression.stepped
         if time_name in stepped:
             raise ModelError(f"In the term {self.code!r}: step() takes a covariate, not the time.")
-        self.covariates = [name for name in variables if name != time_name]
-        self.visit_only = [name for name in self.covariates if kind(name).per_visit]
-        self.paths = [name for name in stepped if kind(name).per_visit]
-        self.covariates += [name for name in stepped if name not in self.paths]
+        plain = [name for name in variables if name != time_name]
+        per_visit = [name for name in [*plain, *stepped] if kind(name).per_visit]
+        self.visit_only = [name for name in plain if name in per_visit]
+        self.paths = [name for name in stepped if name in per_visit]
+        self.covariates = plain + [name for name in stepped if name not in per_visit]
         self.timed = time_name in variables or bool(self.paths)
         self.per_case = not self.timed and not self.visit_only
 
@@ -63,6 +70,18 @@ class Factor:
             finite = values[np.isfinite(values)]
             self.memory["mean"] = float(finite.mean()) if len(finite) else 0.0
 
+    def check_subjects(self, table: Table) -> None:
+        """Refuse a baseline term that is undefined for a subject whose covariates are known."""
+        if not (self.per_case and self.covariates):
+            return
+        frame = table.cases()
+        values = self.expression.evaluate(frame, {})
+        if values.dtype == float:
+            known = ~np.any([pd.isna(frame.get(name)) for name in self.covariates], axis=0)
+            finite = np.isfinite(values.reshape(len(frame), -1)).all(axis=1)
+            if (known & ~finite).any():
+                raise self.undefined(frame, known & ~finite)
+
     def _levels(self, values: np.ndarray, table: Table) -> list[str]:
         found = pd.unique(values[~pd.isna(values)].ravel())
         own = [*self.covariates, *self.paths]
@@ -74,7 +93,7 @@ class Factor:
                 f"The term {self.code!r} has {len(levels)} levels, and at most {MOST_LEVELS} are "
                 "allowed. Group them, or convert the column to numbers."
             )
-        first = [label(v) for v in self._options.get("levels") or self._options.get("first", [])]
+        first = self._options.get("first", [])
         for level in set(first) - set(levels):
             raise ModelError(f"{self.code!r} has no level {level!r}. {suggest(level, levels)}")
         return list(dict.fromkeys([*first, *levels]))
@@ -149,13 +168,18 @@ def _wrapper_options(code: str, call: ast.Call, wrapper: str) -> dict[str, Any]:
         return {}
     if wrapper == "C" and len(extra) + len(call.keywords) == 1 and call.args:
         match [*extra, *call.keywords]:
-            case [ast.Call(args=[ast.Constant(level)]) as coding] if called(coding) == "Treatment":
-                return {"first": [level]}
-            case [ast.Call(keywords=[ast.keyword("reference", ast.Constant(level))])]:
-                return {"first": [level]}
-            case [ast.keyword("reference", ast.Constant(level))]:
-                return {"first": [level]}
-            case [ast.keyword("levels", ast.List() | ast.Tuple())]:
-                return constants(call)[1]
+            case [ast.Call(ast.Name("Treatment"), [level], [])]:
+                levels = [level]
+            case [ast.Call(ast.Name("Treatment"), [], [ast.keyword("reference", level)])]:
+                levels = [level]
+            case [ast.keyword("reference", level)]:
+                levels = [level]
+            case [ast.keyword("levels", ast.List(listed) | ast.Tuple(listed))]:
+                levels = listed
+            case _:
+                levels = []
+        with suppress(ValueError, TypeError, OverflowError):
+            if levels:
+                return {"first": [label(ast.literal_eval(level)) for level in levels]}
     more = ', and then one of Treatment("b"), reference="b" or levels=[...]' * (wrapper == "C")
     raise ModelError(f"In the term {code!r}: {wrapper}() takes one expression{more}.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -59,9 +60,14 @@ class Formula:
     def __init__(self, text: str, owner: str, *, response: bool = False, hazard: bool = False):
         self.text, self.owner = text, owner
         try:
-            _check_operators(parse_formula(text), text)
+            tree = parse_formula(text)
+            if _most_terms(tree) > 20 * MOST_COLUMNS:
+                raise ModelError(
+                    f"The formula of {owner!r} expands to thousands of terms. Drop interactions."
+                )
+            _check_operators(tree, text)
             parsed = patsy.ModelDesc.from_formula(text)
-        except (patsy.PatsyError, RecursionError) as error:
+        except (patsy.PatsyError, RecursionError, AssertionError) as error:
             raise ModelError(f"The formula of {owner!r} cannot be read: {error}") from None
         left = [factor.name() for term in parsed.lhs_termlist for factor in term.factors]
         if len(left) != response:
@@ -85,6 +91,13 @@ class Formula:
                     )
                 self.factors[code] = special or Factor(code)
         problems.raise_any()
+        for factor in self.data_factors() if self.response else ():
+            own = self.response.expression.variables  # type: ignore[union-attr]
+            if own and {*own} <= {*factor.expression.variables, *factor.expression.stepped}:
+                raise ModelError(
+                    f"In the formula {text!r}, the response would predict itself. Remove "
+                    f"{factor.code!r}, or give a baseline value a column with a name of its own."
+                )
         self.offsets = self._extract("offset", allowed=response or hazard)
         self.strata = self._extract("strata", allowed=hazard)
 
@@ -149,6 +162,17 @@ class Formula:
         reduced = contrast is not None and contrast.matrix.shape[1] < len(suffixes)
         names = [f"{code}[{'T.' * reduced}{suffix}]" if suffix else code for suffix in suffixes]
         return [(name, Part(self.factors[code], k)) for k, name in enumerate(names)][reduced:]
+
+
+def _most_terms(node: Any) -> float:
+    """A bound on the number of terms, since patsy would write out any number of them."""
+    counts = [_most_terms(child) for child in node.args]
+    if node.type == "**" and node.args[1].type == "NUMBER":
+        size, order = int(counts[0]), int(min(float(node.args[1].token.extra), 20))
+        return min(sum(math.comb(size, k) for k in range(1, order + 1)), 1e9)
+    if node.type in ("*", ":"):
+        return min(counts[0] * counts[1] + sum(counts) * (node.type == "*"), 1e9)
+    return min(sum(counts) or 1, 1e9)
 
 
 def _check_operators(node: Any, text: str) -> None:

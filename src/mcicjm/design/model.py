@@ -22,7 +22,7 @@ from mcicjm.design.outcomes import Outcome
 from mcicjm.design.parameters import ONE
 from mcicjm.design.predictors import Catalogue, Predictor, Term, term_table
 from mcicjm.design.responses import Response
-from mcicjm.errors import ModelError, Problems, suggest
+from mcicjm.errors import DataError, ModelError, Problems, suggest
 from mcicjm.spec import (
     Description,
     Gaussian,
@@ -69,6 +69,8 @@ class Design:
     def learn(cls, model: Description, cohort: Cohort) -> tuple[Design, Cohort]:
         """The design on a cohort, and that cohort as the model sees it."""
         require_cohort(cohort)
+        if not len(cohort):
+            raise DataError("The cohort has no subjects.")
         problems = Problems()
         with problems.collect():
             cohort = align(model, cohort)
@@ -152,6 +154,10 @@ class Design:
                     observed[name] = response.read(family, table).observed
         with problems.collect():
             self._locate([*self._formulas(), *chosen], table.kind)
+        for factor in self.factors():
+            with problems.collect():
+                factor.check_subjects(table)
+        with problems.collect():
             paths = {
                 name: [f for f in self.marker_factors(name) if f.wrapper != "offset"]
                 for name in model.markers

@@ -190,6 +190,7 @@ def unique_spread(
         involved = np.abs(vectors[:, values < 1e-11]).max(axis=1) > 1e-4
         raise DataError(
             f"In the formula of {owner!r}, the columns {first_few(np.array(names)[involved], 8)} "
-            "are collinear, so their effects cannot be told apart. Leave one out."
+            "are collinear, so their effects cannot be told apart. Leave one out, or center() a "
+            "covariate that is far from 0 before taking its powers."
         )
     return sd / np.sqrt((vectors**2 / values).sum(axis=1))

@@ -34,7 +34,7 @@ class Description(Spec):
             given = getattr(self, option)
             valid = isinstance(given, Mapping) and all(isinstance(v, kind) for v in given.values())
             self.require(valid, option, f"a dict whose values are {kind.__name__}s")
-        valid = all(isinstance(key, tuple) and len(key) == 2 for key in self.priors)
+        valid = all(isinstance(k, tuple) and [*map(type, k)] == [str, str] for k in self.priors)
         self.require(valid, "priors", 'keyed like summary, as in ("psa", "sigma")')
         if isinstance(self.missing, Mapping):
             valid = all(isinstance(model, Covariate) for model in self.missing.values())

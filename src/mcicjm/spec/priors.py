@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from mcicjm.errors import ModelError
 from mcicjm.spec.base import Spec, is_number
 
 
@@ -23,7 +24,11 @@ class Prior(Spec):
     distribution: str
     parameters: Mapping[str, float]
 
-    def __init__(self, distribution: str, **parameters: Any) -> None:
+    def __init__(self, distribution: str, *unnamed: Any, **parameters: Any) -> None:
+        if unnamed:
+            raise ModelError(
+                'Name the parameters of a prior, as in Prior("Normal", mu=0, sigma=1).'
+            )
         object.__setattr__(self, "distribution", distribution)
         object.__setattr__(self, "parameters", parameters.get("parameters", parameters))
         self.__post_init__()

@@ -10,7 +10,7 @@ from mcicjm.errors import ModelError
 from mcicjm.spec.base import Spec, is_number
 
 DATINGS = ("confirmation", "first", "interval")
-DIRECTIONS = ("above", "below")
+DIRECTIONS: tuple[Literal["above", "below"], ...] = ("above", "below")
 
 
 @dataclass(frozen=True)
