@@ -111,12 +111,15 @@ class LogDensity:
         fixed = _data_only(outputs)
         inputs = [variable.type() for variable in fixed]
         outputs = graph_replace(outputs, dict(zip(fixed, inputs, strict=True)))
-        self._fixed = interpret([], fixed)
+        self._fixed = fixed
+        self._derive = interpret([], [variable for variable in fixed if variable.owner])
         self.function = _compile(FunctionGraph([*self.values, *inputs], outputs), len(self.values))
         self.refresh()
 
     def refresh(self) -> None:
-        arrays = [np.asarray(array, order="C") for array in self._fixed()]
+        derived = iter(self._derive())
+        values = (next(derived) if v.owner else v.get_value(borrow=True) for v in self._fixed)
+        arrays = [np.asarray(value, order="C") for value in values]
         constant = np.r_[self.centre, np.zeros(len(self.shifts))]
         affine = np.vstack([np.c_[self.rotation.T, self.loadings], constant])
         maps = [np.ascontiguousarray(array) for array in (affine, self.shifts)]

@@ -24,6 +24,7 @@ from mcicjm.inference.draws import to_fit
 from mcicjm.inference.graph import Posterior
 from mcicjm.inference.nuts import Settings, Trace, run_nuts
 from mcicjm.inference.prefit import Prefit
+from mcicjm.inference.startup import collector_paused
 from mcicjm.likelihood.evaluator import quadrature_error
 from mcicjm.log import logger
 
@@ -42,6 +43,7 @@ class _Clock(dict[str, float]):
         self[stage] = self.get(stage, 0.0) + time.perf_counter() - start
 
 
+@collector_paused()
 def _prepare(
     arrays: Arrays, plan: PriorPlan, extend: Callable[[pm.Model], Any] | None, clock: _Clock
 ) -> Prefit:

@@ -93,16 +93,12 @@ def log_integral(
         for block in range(first + 1, last):
             tops = larger(tops, load(log_values, block * WIDTH))
         result[segment] = top = largest(tops)
-        for block in range(first, last):
-            store(terms, block * WIDTH, load(log_values, block * WIDTH) - top)
-        ends[segment] = log_values[last - 1, WIDTH - 1]
-    for at in range(0, terms.size, WIDTH):
-        store(terms, at, exp(load(terms, at)) * load(weights, at))
-    for segment in range(segments):
         summed = spread(0.0)
-        for block in range(starts[segment], starts[segment + 1]):
-            summed += load(terms, block * WIDTH)
-        sums[segment] = total(summed)
+        for at in range(first * WIDTH, last * WIDTH, WIDTH):
+            scaled = exp(load(log_values, at) - top) * load(weights, at)
+            store(terms, at, scaled)
+            summed += scaled
+        sums[segment], ends[segment] = total(summed), log_values[last - 1, WIDTH - 1]
     for segment in range(segments):
         result[segment] += log(sums[segment])
     return result, ends, terms, sums
