@@ -115,7 +115,8 @@ def transitions(
     alone = kernels.onset_step(onset.log_cumulative)[0]
     if not changed:
         return alone
-    healthy, ill, excess = alone[0], 0, 0
+    healthy, ill = alone[0], 0
+    excess: Any = 0
     for hazard in changed:
         healthy -= pt.exp(hazard.log_cumulative)
         ill -= pt.exp(hazard.log_cumulative + hazard.onset_effect[case])
