@@ -7,7 +7,6 @@ so it serves every family and assay limit, and it discounts outliers under heavy
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -26,17 +25,52 @@ _POINTS, _WEIGHTS = np.polynomial.hermite_e.hermegauss(5)
 _WEIGHTS = _WEIGHTS / _WEIGHTS.sum()
 
 
-@dataclasses.dataclass
 class _Messages:
-    """One predictor's rows, and the current quadratic of each: linear x - precision x**2 / 2."""
+    """One predictor's rows, and the current quadratic of each: linear x - precision x**2 / 2.
 
-    rows: Rows
-    predictor: Predictor
-    basis: np.ndarray
-    share: np.ndarray
-    density: Any
-    precision: np.ndarray
-    linear: np.ndarray
+    ``precision`` is raised above the density's own ``curvature`` where a step would overshoot.
+    """
+
+    def __init__(self, rows: Rows, predictor: Predictor, share: np.ndarray, density: Any) -> None:
+        self.rows, self.predictor, self._density = rows, predictor, density
+        latent = any(predictor.latent_groups())
+        self.basis = products(predictor.basis, rows.frame, fill=True) if latent else rows.basis
+        self.weighted = self.basis if rows.slot is None else self.basis * share[rows.slot]
+        self.precision = self.curvature = self.linear = np.zeros(len(rows))
+        self._rate = 1.0
+
+    def _predict(self, features: np.ndarray) -> np.ndarray:
+        return (features[self.predictor.rows][:, self.rows.frame.case] * self.basis).sum(axis=0)
+
+    def refit(self, features: np.ndarray, spread: np.ndarray, *at: Any, noise: Any) -> None:
+        """Match the density where the features have this mean and covariance."""
+        case, rows, basis = self.rows.frame.case, self.predictor.rows, self.basis
+        variance = sum(
+            spread[:, a, b][case] * basis[i] * basis[j] * (2 - (i == j))
+            for i, a in enumerate(rows)
+            for j, b in enumerate(rows[: i + 1])
+        )
+        # Far from its peak a density such as Poisson's is nothing like a quadratic.
+        mean, reach = self._predict(features), self.rows.outcome.family.reach
+        sd = np.minimum(np.sqrt(np.maximum(variance, 0)), reach)
+        trials = mean + self.rows.offset + sd * _POINTS[:, None]
+        values = np.array([self._density(*at, trial, noise=noise)[0] for trial in trials])
+        # No reading pulls its predictor further than this in one step.
+        stride = 2 * reach if np.isfinite(reach) else np.abs(self.rows.limit - trials[2])
+        with np.errstate(all="ignore"):
+            slope = _WEIGHTS * _POINTS @ values / sd
+            curvature = np.maximum(_WEIGHTS * (1 - _POINTS**2) @ values / sd**2, 0)
+            precision = np.maximum(curvature, np.abs(slope) / np.maximum(stride, sd))
+            usable = np.isfinite(slope + precision) & (sd > 1e-7 * np.abs(mean))
+            new = np.where(usable, [precision, curvature, slope + precision * mean], 0)
+        old = np.array([self.precision, self.curvature, self.linear])
+        self.precision, self.curvature, self.linear = old + self._rate * (new - old)
+        self._rate = 0.85
+
+    def relaxed(self, features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The quadratic with the true curvature that has the same slope at these features."""
+        excess = self.precision - self.curvature
+        return self.curvature, self.linear - excess * self._predict(features)
 
 
 class Sites:
@@ -59,21 +93,9 @@ class Sites:
                     trial = pt.dvector()
                     varied = [trial if j == k else eta for j, eta in enumerate(predictors)]
                     density = evaluator.function([row_density(graph, rows, varied)], [trial])
-                    latent = any(predictor.latent_groups())
-                    basis = (
-                        products(predictor.basis, rows.frame, fill=True) if latent else rows.basis
-                    )
-                    own = np.ones(len(rows)) if rows.slot is None else share[rows.slot]
-                    zeros = np.zeros(len(rows))
-                    self._messages.append(
-                        _Messages(rows, predictor, basis, own, density, zeros, zeros)
-                    )
+                    self._messages.append(_Messages(rows, predictor, share, density))
         size = len(self.design.effects)
-        self.mean, self.covariance = (
-            np.zeros((size, len(table))),
-            np.zeros((len(table), size, size)),
-        )
-        self._rounds = 0
+        self.mean = np.zeros((size, len(table)))
 
     def update(
         self, parameters: np.ndarray, rounds: int, noise: Mapping[str, np.ndarray] | None = None
@@ -85,56 +107,38 @@ class Sites:
                 weight = parameters[term.parameter] * covariates[term.covariate]
                 loadings[:, term.target, term.latent] += weight
         inverse = np.linalg.inv(self.design.covariance_factor(parameters))
-        self._solve(fixed, loadings, inverse.T @ inverse)
+
+        def solve(quadratics: list[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
+            self._solve(quadratics, fixed, loadings, inverse.T @ inverse)
+            return fixed + (loadings @ self.mean.T[:, :, None])[:, :, 0].T
+
+        features = solve([(m.precision, m.linear) for m in self._messages])
         for _ in range(rounds):
-            features = fixed + (loadings @ self.mean.T[:, :, None])[:, :, 0].T
             spread = loadings @ self.covariance @ loadings.mT
             for messages in self._messages:
-                self._refit(messages, features, spread, parameters, noise)
-            self._rounds += 1
-            self._solve(fixed, loadings, inverse.T @ inverse)
+                messages.refit(features, spread, parameters, self.mean, noise=noise)
+            features = solve([(m.precision, m.linear) for m in self._messages])
+        solve([m.relaxed(features) for m in self._messages])
 
-    def _refit(
-        self, m: _Messages, features: np.ndarray, spread: np.ndarray, parameters: Any, noise: Any
+    @property
+    def packed(self) -> np.ndarray:
+        return kernels.pack_sites(*self._sites)
+
+    def _solve(
+        self, quadratics: list[Any], fixed: np.ndarray, loadings: np.ndarray, prior: np.ndarray
     ) -> None:
-        case, rows = m.rows.frame.case, m.predictor.rows
-        mean = (features[rows][:, case] * m.basis).sum(axis=0)
-        variance = sum(
-            spread[:, a, b][case] * m.basis[i] * m.basis[j] * (2 - (i == j))
-            for i, a in enumerate(rows)
-            for j, b in enumerate(rows[: i + 1])
-        )
-        sd = np.sqrt(np.maximum(variance, 0))
-        # Far from its peak a density such as Poisson's is nothing like a quadratic.
-        reach = m.rows.outcome.family.reach
-        sd = np.minimum(sd, reach)
-        trials = mean + m.rows.offset + sd * _POINTS[:, None]
-        values = np.array([m.density(parameters, self.mean, t, noise=noise)[0] for t in trials])
-        with np.errstate(all="ignore"):
-            slope = _WEIGHTS * _POINTS @ values / sd
-            precision = np.maximum(_WEIGHTS * (1 - _POINTS**2) @ values / sd**2, 0)
-            usable = np.isfinite(slope + precision) & (sd > 1e-7 * np.abs(mean))
-        slope, precision = np.where(usable, slope, 0), np.where(usable, precision, 0)
-        if np.isfinite(reach):
-            precision = np.maximum(precision, np.abs(slope) / reach / 2)
-        rate = 0.7 if self._rounds else 1.0
-        m.precision = m.precision + rate * (precision - m.precision)
-        m.linear = m.linear + rate * (slope + precision * mean - m.linear)
-
-    def _solve(self, fixed: np.ndarray, loadings: np.ndarray, prior: np.ndarray) -> None:
         cases, size = loadings.shape[:2]
         quadratic, linear = np.zeros((cases, size, size)), np.zeros((cases, size, 1))
-        for m in self._messages:
+        for m, (own_precision, own_linear) in zip(self._messages, quadratics, strict=True):
             rows, starts = m.predictor.rows, m.rows.starts
-            weighted = m.basis * m.share
             for i, a in enumerate(rows):
-                linear[:, a, 0] += kernels.ragged_sum.run(weighted[i] * m.linear, starts)[0]
+                linear[:, a, 0] += kernels.ragged_sum.run(m.weighted[i] * own_linear, starts)[0]
+                weighted = m.weighted[i] * own_precision
                 for j, b in enumerate(rows[: i + 1]):
-                    terms = weighted[i] * m.precision * m.basis[j]
-                    quadratic[:, a, b] += kernels.ragged_sum.run(terms, starts)[0]
+                    quadratic[:, a, b] += kernels.ragged_sum.run(weighted * m.basis[j], starts)[0]
                     quadratic[:, b, a] = quadratic[:, a, b]
         cross, linear = loadings.mT @ quadratic, loadings.mT @ linear
         precision = cross @ loadings
-        self.packed = kernels.pack_sites(precision, cross, linear[:, :, 0])
+        self._sites = precision, cross, linear[:, :, 0]
         self.covariance = np.linalg.inv(precision + prior)
         self.mean = (self.covariance @ (linear - cross @ fixed.T[:, :, None]))[:, :, 0].T
