@@ -152,7 +152,7 @@ class _Sampler:
         has_gaps = any(not item.levels for item in design.incomplete)
         self.sobol = len(design.effects) + 32 * has_gaps
         wanted = max(LEAST_SAMPLES, samples or LEAST_IN_ALL / len(draws))
-        self.least = int(_power_of_two(wanted)) if self.sobol else 1
+        self.least = int(_power_of_two(wanted)) if self.sobol or question.noisy else 1
         self.uneven: list[object] = []
         self.rough: list[object] = []
         self._points: dict[tuple[int, ...], Points] = {}
@@ -291,7 +291,7 @@ class _Sampler:
         return np.clip(_power_of_two(wanted), self.least, most)
 
     def _sample_chunk(self, subjects: np.ndarray) -> Iterator[Samples]:
-        needed = np.ones(len(self.ids), int)
+        needed = np.full(len(self.ids), self.least)
         if self.sobol:
             self._replicas(subjects, self.least, len(self.draws))
             needed[subjects] = self._needed(subjects, self._adapt(subjects))

@@ -18,6 +18,7 @@ from mcicjm.likelihood import kernels
 from mcicjm.likelihood.program import QuickEvaluator
 from mcicjm.likelihood.proposals import LOG_ROOT_TWO_PI
 from mcicjm.likelihood.sites import Sites
+from mcicjm.spec import Gaussian
 
 #: Tensors, and what makes of a parameter vector and their values an array (answers, cases).
 type Answer = tuple[Sequence[Any], Callable[..., np.ndarray]]
@@ -33,9 +34,12 @@ class Question:
     cuts
         Per subject, times at which to divide the history of the hidden event. Unless it is None,
         that history also runs on from the last exam to the end of follow-up.
+    noisy
+        Whether noise is drawn for each sample, so that many are needed even with no random effects.
     """
 
     size = 0
+    noisy = False
     cuts: np.ndarray | None = None
 
     def ask(self, replicas: Replicas) -> Answer:
@@ -78,7 +82,22 @@ def fit_sites(arrays: Arrays, parameters: np.ndarray) -> np.ndarray:
     if not size:
         return np.zeros((cases, 0, 0))
     sites = Sites(QuickEvaluator(arrays))
-    sites.update(parameters, 6)
+    design = arrays.design
+    families = {name: outcome.family for name, outcome in design.markers.items()}
+    heavy = [
+        design.layout.position[n, "sigma"]
+        for n, f in families.items()
+        if "df" in f.parameters(1.0) and (n, "sigma") in design.layout.position
+    ]
+    # Under heavy tails a trajectory that starts far off takes every reading for an outlier, and
+    # swings about. With a wider scale the errors are nearly normal, so that is narrowed by degrees.
+    for widening in (100, 30, 10, 5, 3, 2, 1.4) if heavy else ():
+        widened = parameters.copy()
+        widened[heavy] *= widening
+        sites.update(widened, 2)
+    normal = all(type(f) is Gaussian for f in families.values()) and not design.incomplete
+    exact = normal and all(rows.kind == "exact" for rows in arrays.rows)
+    sites.update(parameters, 1 if exact else 10)
     return sites.packed.transpose(0, 2, 1).reshape(-1, size, sites.packed.shape[1] // size)[:cases]
 
 

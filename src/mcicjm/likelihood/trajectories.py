@@ -32,6 +32,8 @@ class Trajectories(Question):
     ``given`` has the covariates that are known only at visits.
     """
 
+    noisy = True
+
     def __init__(self, markers: Sequence[str], grid: np.ndarray, given: Mapping[str, Any]) -> None:
         self.markers, self.grid, self.given = markers, grid, given
         self.size = len(markers) * grid.shape[1]
@@ -57,6 +59,8 @@ class Trajectories(Question):
 class Beyond(Trajectories):
     """The chance that a marker's reading lies above, or else below, ``limits`` (like ``grid``)."""
 
+    noisy = False
+
     def __init__(self, *trajectories: Any, limits: np.ndarray, above: bool) -> None:
         super().__init__(*trajectories)
         self.limits, self.above = limits, above
@@ -75,6 +79,7 @@ class Both(Question):
 
     def __init__(self, first: Question, second: Question) -> None:
         self.questions, self.size = (first, second), first.size + second.size
+        self.noisy = first.noisy or second.noisy
         self.cuts = second.cuts if first.cuts is None else first.cuts
 
     def ask(self, replicas: Replicas) -> Answer:

@@ -13,11 +13,11 @@ from numpy.typing import ArrayLike
 from mcicjm.data import Cohort
 from mcicjm.design import Design
 from mcicjm.design.frames import Frame
+from mcicjm.design.scales import solve
 from mcicjm.errors import ModelError, first_few, suggest
 from mcicjm.prediction.landmarks import Landmarks, Sampling, check_rows, scalars
 from mcicjm.results.curves import choose, curve_times
 from mcicjm.results.profiles import complete_profiles, family_columns
-from mcicjm.simulation.scales import _solve as solve
 
 if TYPE_CHECKING:
     from mcicjm.likelihood.importance import Samples
@@ -79,7 +79,9 @@ def predict_marker(
     from mcicjm.likelihood.trajectories import Trajectories, visits_frame
 
     frame = visits_frame(design.table(at.known), grid * at.scale, given)
-    undone = {n: column for n in markers if scale == "original" and (column := _column(at, n))}
+    undone = {
+        n: column for n in markers if scale == "original" and (column := original_column(at, n))
+    }
     result = np.empty((len(_COLUMNS), len(at), len(markers), grid.shape[1]))
     ess, everyone = np.empty(len(at)), np.arange(len(at))
     for part in sampling.run(at, everyone, Trajectories(markers, grid * at.scale, given)):
@@ -159,7 +161,7 @@ def simulate_readings(
     return readings
 
 
-def _column(at: Landmarks, marker: str) -> str | None:
+def original_column(at: Landmarks, marker: str) -> str | None:
     """The column behind a marker's transform, or None if there is nothing to undo."""
     response, design = at.design.responses[marker], at.design
     if response.column or response.compares or design.markers[marker].family.labels():

@@ -145,7 +145,9 @@ def plan_exams(
     state = at.state.copy()
     state[np.setdiff1d(at.followed, subjects)] = PAST
     rest = {"until": end, "landmark": at.time, "state": state, "ess": ess}
-    return pd.DataFrame(columns | {name: values[subject] for name, values in rest.items()})
+    table = pd.DataFrame(columns | {name: values[subject] for name, values in rest.items()})
+    table.attrs["unit"] = at.unit or at.design.unit
+    return table
 
 
 def exam_frontier(
