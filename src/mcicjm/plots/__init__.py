@@ -2,13 +2,16 @@
 
 from mcicjm.plots.cohort import exams, incidence, trajectories
 from mcicjm.plots.fits import baseline_hazard, fitted_trajectories, forest, mean_trajectory
+from mcicjm.plots.prediction import frontier, patient
 
 __all__ = [
     "baseline_hazard",
     "exams",
     "fitted_trajectories",
     "forest",
+    "frontier",
     "incidence",
     "mean_trajectory",
+    "patient",
     "trajectories",
 ]
