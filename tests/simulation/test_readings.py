@@ -99,6 +99,7 @@ def test_a_compared_label_is_restored():
         ("logit(y / 100)", lambda y: special.logit(y / 100)),
         ("I(2 - 1 / y)", lambda y: 2 - 1 / y),
         ("I(-log10(y) * 3)", lambda y: -np.log10(y) * 3),
+        ("I(x + log(y))", lambda y: SUBJECTS.x.to_numpy().repeat(2) + np.log(y)),
         ("standardize(y)", lambda y: (y - 2) / np.sqrt(2)),
     ],
 )
@@ -149,6 +150,38 @@ def test_shared_and_correlated_effects_give_the_likelihoods_trajectories():
     curve = evaluator.function([evaluator.trajectory("a", arrays.table.slots())])
     (mean,) = curve(parameter_draws(fit)[0, 0], truth.to_numpy().T.copy())
     assert stats.kstest((rows.a - mean) / 0.5, "norm").pvalue > 0.01
+
+
+def test_a_label_that_changes_between_visits_beside_an_event():
+    visits = visit_table(lab=["north", "south"]).assign(time=[1.0, 2.0] * N)
+    model = jm.JointModel(
+        {"y": jm.Marker("y ~ lab", random="0")}, {"death": jm.Event("1", jm.Exponential())}
+    )
+    values = {("y", "coef"): [0.0, 1.0], ("y", "sigma"): 1e-9, ("death", "log_rate"): -1.0}
+    fit = model.at(values, jm.Cohort(SUBJECTS, visits.assign(y=1.0)))
+    rows = jm.simulate(fit, SUBJECTS, visits=visits, random_seed=1).cohort.measurements
+    np.testing.assert_allclose(rows.y, rows.lab == "south", atol=1e-7)
+    with pytest.raises(jm.DataError, match="column 'lab'"):
+        jm.simulate(fit, SUBJECTS, visits=[1, 2], random_seed=1)
+    with pytest.raises(jm.DataError, match="'lab' is missing"):
+        jm.simulate(fit, SUBJECTS, visits=visits.replace("south", None), random_seed=1)
+
+
+@pytest.mark.parametrize(
+    ("formulas", "message"),
+    [
+        (["a ~ b", "b ~ a"], "covariates of each other"),
+        (["a ~ 1", "log(a) ~ 1"], "for the marker 'second'"),
+        (["a ~ 1", "b ~ step(a)"], r"for step\(\)"),
+    ],
+)
+def test_markers_that_cannot_be_drawn_in_turn_are_refused(formulas, message):
+    markers = {n: jm.Marker(f, "0") for n, f in zip(["first", "second"], formulas, strict=True)}
+    model = jm.JointModel(markers)
+    cohort = jm.Cohort(SUBJECTS, visit_table(a=[1.0, 2.0, 3.0], b=[1.0, 2.0, 3.0]))
+    fit = model.at(dict.fromkeys(model.prior_table(cohort).index, 1.0), cohort)
+    with pytest.raises(jm.ModelError, match=message):
+        jm.simulate(fit, SUBJECTS, visits=[0, 1])
 
 
 def test_readings_beyond_limits_are_reported_as_a_laboratory_would():

@@ -112,9 +112,9 @@ def simulate(
     design, rng = design_of(idata), np.random.default_rng(random_seed)
     vectors = parameter_draws(idata).reshape(-1, len(design.layout))
     draw = _choose(draw, len(vectors), rng)
-    columns = marker_columns(design)
-    assay_limits = read_limits(design, limits, columns)
     entrants = Entrants.read(design, subjects, entry_time)
+    columns = marker_columns(design, set(entrants.frame.columns))
+    assay_limits = read_limits(design, limits, columns)
     hidden = design.model.hidden
 
     plans = _read_plans(design, visits, exams, columns, entrants)

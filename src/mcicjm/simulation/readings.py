@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
@@ -23,9 +23,15 @@ from mcicjm.errors import DataError, ModelError, first_few, suggest
 from mcicjm.spec import Family
 
 
-def marker_columns(design: Design) -> dict[str, str]:
-    """The column that each marker fills, with a marker after any that it has as a covariate."""
-    columns = {name: response.variables[0] for name, response in design.responses.items()}
+def marker_columns(design: Design, baseline: Collection[str]) -> dict[str, str]:
+    """The column that each marker fills, with a marker after any that it has as a covariate.
+
+    Of several on a left side, as in ``log(psa / volume)``, it is the first not in ``baseline``.
+    """
+    columns = {
+        name: min(response.variables, key=lambda x: x in baseline or x == design.time_name)
+        for name, response in design.responses.items()
+    }
     owner = {column: name for name, column in columns.items()}
     stepped = {name for factor in design.factors() for name in factor.expression.stepped}
     for name, column in columns.items():
@@ -35,7 +41,10 @@ def marker_columns(design: Design) -> dict[str, str]:
                 f"The column {column!r} is drawn for the marker {name!r}, so it cannot also be "
                 f"simulated for {other}. Give each use a column of its own."
             )
-    needs = {name: [owner[x] for x in _inputs(design, name) if x in owner] for name in columns}
+    needs = {
+        name: [owner[x] for x in _inputs(design, name, column) if x in owner]
+        for name, column in columns.items()
+    }
     try:
         return {name: columns[name] for name in TopologicalSorter(needs).static_order()}
     except CycleError as error:
@@ -45,13 +54,13 @@ def marker_columns(design: Design) -> dict[str, str]:
         ) from None
 
 
-def _inputs(design: Design, marker: str) -> list[str]:
+def _inputs(design: Design, marker: str, column: str) -> list[str]:
     """The columns that a reading of this marker depends on."""
     sources = design.markers[marker].family.columns().values()
     return [
         *(name for factor in design.marker_factors(marker) for name in factor.covariates),
         *(source for source in sources if isinstance(source, str)),
-        *(name for name in design.responses[marker].variables[1:] if name != design.time_name),
+        *(x for x in design.responses[marker].variables if x not in (column, design.time_name)),
     ]
 
 
@@ -163,7 +172,7 @@ class Draw:
             raise ModelError(f"The categories of {name!r} are unknown. List them in its levels=.")
         if not due.any():
             return pd.Series(np.full(len(due), np.nan))
-        for covariate in _inputs(self.design, name):
+        for covariate in _inputs(self.design, name, column):
             gaps = pd.isna(table.values(covariate))
             if (gaps := gaps & due if table.kinds[covariate].per_visit else gaps).any():
                 remedy = f"leave out the readings of {name!r} that need it."
