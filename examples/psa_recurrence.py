@@ -26,8 +26,8 @@ model = jm.JointModel(
     endpoints={"recurrence": rule},
 )
 truth = {
-    ("psa", "Intercept"): -3.5,
-    ("psa", "time"): 0.4,
+    ("psa", "Intercept"): -4.2,
+    ("psa", "time"): 0.55,
     ("psa", "sigma"): 0.5,
     ("random", "sd[psa:Intercept]"): 0.8,
     ("random", "sd[psa:time]"): 0.3,
@@ -36,7 +36,7 @@ truth = {
     ("death", "log_rate"): -1.8,
 }
 
-subjects = pd.DataFrame({"id": range(400)})
+subjects = pd.DataFrame({"id": range(200)})
 cohort, _ = jm.simulate(
     model.at(truth, jm.Cohort(subjects.assign(time=6.0), unit="years")),
     subjects,
@@ -69,23 +69,29 @@ fits = {
 }
 summaries = {name: jm.summary(idata) for name, idata in fits.items()}
 means = pd.DataFrame({name: table["mean"] for name, table in summaries.items()})
-print("\nPosterior means:", pd.concat([pd.Series(truth, name="truth"), means], axis=1).round(2))
-print("\nHazard ratios when recurrence is counted twice:", jm.hazard_ratios(fits["counted twice"]))
+means.insert(0, "truth", pd.Series(truth))
+print("\nPosterior means:", means.round(2).to_string(), sep="\n")
+ratios = jm.hazard_ratios(fits["counted twice"])
+print("\nHazard ratios when recurrence is counted twice:", ratios.round(2), sep="\n")
 
 panels = {
     ("psa", "Intercept"): "log PSA at surgery",
     ("psa", "time"): "Yearly rise of log PSA",
     ("psa", "sigma"): "Residual SD",
     ("random", "sd[psa:Intercept]"): "SD of the level",
-    ("random", "sd[psa:time]"): "SD of the rise",
     ("death", "value(psa)"): "Log hazard ratio of death",
+    ("recurrence", "value(psa)"): "Log hazard ratio of recurrence",
 }
 figure, axes = plt.subplots(2, 3, figsize=(10, 4.5), sharey=True, layout="constrained")
 for ax, (key, title) in zip(axes.flat, panels.items(), strict=True):
-    ax.axvline(truth[key], color="black", linestyle="--", linewidth=1)
+    if key in truth:
+        ax.axvline(truth[key], color="black", linestyle="--", linewidth=1)
+    else:
+        ax.text(0.5, 0.65, "No such hazard exists", ha="center", transform=ax.transAxes)
     for k, table in enumerate(summaries.values()):
-        ax.plot(table.loc[key, ["lower", "upper"]], [k, k], color=f"C{k}")
-        ax.plot(table.loc[key, "mean"], k, "o", color=f"C{k}")
+        if key in table.index:
+            ax.plot(table.loc[key, ["lower", "upper"]], [k, k], color=f"C{k}")
+            ax.plot(table.loc[key, "mean"], k, "o", color=f"C{k}")
     ax.set(
         title=title, yticks=range(len(fits)), yticklabels=list(fits), ylim=(len(fits) - 0.5, -0.5)
     )

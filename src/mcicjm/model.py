@@ -115,7 +115,7 @@ class JointModel(Description):
         cohort: Cohort,
         *,
         draws: int = 1000,
-        tune: int = 300,
+        tune: int = 200,
         chains: int = 4,
         cores: int | None = None,
         random_seed: int | np.random.Generator | None = None,

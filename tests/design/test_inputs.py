@@ -168,6 +168,8 @@ def test_one_error_lists_problems_of_every_kind(tables, model_of):
         (0, "age", ["<50", "61", "70"] * 20, "only in a marker"),
         (0, "age", "61,5", "decimal="),
         (0, "age", 60, "same in every row"),
+        (0, "sex", ["f", "m", "m."] * 20, "differ only by"),
+        (0, "sex", ["f", "m", "\uff4d"] * 20, "differ only by"),
         (0, "sex", "f", "only level"),
         (0, "status", "censored", "goes on after a positive"),
         (0, "status", "progression", "no positive result"),

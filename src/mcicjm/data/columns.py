@@ -128,12 +128,12 @@ class Column:
             return pd.Series(self.numbers(), name=self.name)
         labels = [str(cell) for cell in self.cells]
         used = set(labels)
-        spellings = Counter(label.casefold() for label in used)
-        clash = [spellings[label.casefold()] > 1 for label in labels]
+        spellings = Counter(map(_plain_spelling, used))
+        clashing = {label for label in used if spellings[_plain_spelling(label)] > 1}
         self.refuse(
-            self.spread(clash, False, bool),
-            "has labels that differ only by case: "
-            + first_few(sorted(label for label in used if spellings[label.casefold()] > 1)),
+            self.spread([label in clashing for label in labels], False, bool),
+            "has labels that differ only by case, width or a full stop: "
+            + first_few(sorted(clashing)),
             "Spell each one way, for example with .str.lower().",
         )
         declared = [str(cell) for cell in self._declared() if str(cell) in used]
@@ -174,6 +174,10 @@ class Column:
         ]
         in_rows = self.spread(numeric, False, bool)[~self.missing]
         return bool(words and max(np.mean(numeric), in_rows.mean()) < 0.5)
+
+
+def _plain_spelling(label: str) -> str:
+    return unicodedata.normalize("NFKC", label).casefold().rstrip(".")
 
 
 def _why_not_numbers(cells: list[Any]) -> tuple[str, str]:
