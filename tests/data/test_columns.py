@@ -87,7 +87,7 @@ def test_labels(values, levels, codes):
         (["1", "Inf"], "infinite"),
         (["31/01/2020", "01/02/2020"], "pd.to_datetime"),
         (pd.to_datetime(["2020-01-31"]), "holds dates"),
-        (["Male", "male", "female"], "only by case: 'Male', 'male'"),
+        (["Male", "male", "female"], "only by case.*: 'Male', 'male'"),
         ([[1], [2]], "lists"),
     ],
 )

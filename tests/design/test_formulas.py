@@ -150,3 +150,23 @@ def test_valid_models_are_accepted_in_any_unit(cohort, model_of, options, unit, 
     cohort = cohort.with_column("measurements", "psa", psa).in_unit(unit)
     priors = model_of(**options).prior_table(cohort)["prior"]
     assert not priors.str.contains("nan|inf").any()
+
+
+@pytest.mark.parametrize(
+    ("term", "expected"), [("I(abs(time - 1) < 0.001)", [0.999, 1, 1.001]), ("I(0 < time)", [0])]
+)
+def test_every_jump_in_time_is_found(cohort, model_of, term, expected):
+    design, _ = Design.learn(model_of(f"psa ~ {term}"), cohort)
+    found = design.factors()[0].breaks(design.table(cohort), cohort.exit_time)
+    case, time = np.concatenate(found, axis=1)
+    for subject in range(len(cohort)):
+        assert np.unique(time[case == subject].round(9)).tolist() == expected
+
+
+def test_a_level_seen_only_where_the_marker_is_missing_is_known(tables, model_of):
+    subjects, visits, exams = tables
+    visits = visits.assign(drug=np.resize(["a", "b", None, "a", "c"], len(visits)))
+    visits["psa"] = visits["psa"].mask(visits["drug"] == "c")
+    model = model_of("psa ~ time + drug", "1", missing="model")
+    design, _ = Design.learn(model, jm.Cohort(subjects, visits, exams))
+    assert ("psa", "drug[T.c]") in design.layout.position

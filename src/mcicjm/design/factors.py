@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from mcicjm.design.expressions import Expression, called, parse, variable_name
-from mcicjm.design.frames import Frame, Kind, Table, label, records, unseen_levels
+from mcicjm.design.frames import Frame, Kind, Table, label, ordered_key, records, unseen_levels
 from mcicjm.errors import DataError, ModelError, suggest
 
 MOST_LEVELS = 200
@@ -140,24 +140,27 @@ class Factor:
             case, time, values = records(table, name)
             changed = (values[1:] != values[:-1]) & (np.diff(case) == 0)
             found.append((case[1:][changed], time[1:][changed]))
-        for switch in self.expression.switches() if self.timed else ():
+        # Inner switches come first: an outer one can turn round at theirs, as in abs(time - 3) < 1.
+        for switch in reversed([*self.expression.switches()]) if self.timed else ():
             if table.time_name in map(variable_name, ast.walk(switch)):
-                found.append(self._zeros(switch, table, end))
+                found.append(self._zeros(switch, table, end, found))
         return found
 
     def _zeros(
-        self, switch: ast.expr, table: Table, end: np.ndarray
+        self, switch: ast.expr, table: Table, end: np.ndarray, known: Sequence[Any]
     ) -> tuple[np.ndarray, np.ndarray]:
-        def positive(case: np.ndarray, time: np.ndarray) -> np.ndarray:
-            return self.raw(table.at(case, time), switch) > 0
+        def sign(case: np.ndarray, time: np.ndarray) -> np.ndarray:
+            return np.sign(np.nan_to_num(self.raw(table.at(case, time), switch)))
 
-        grid = end[:, None] * np.linspace(0, 1, 9)
-        signs = positive(np.repeat(np.arange(len(table)), 9), grid.ravel()).reshape(grid.shape)
-        case, step = np.nonzero(signs[:, 1:] != signs[:, :-1])
-        low, high = grid[case, step], grid[case, step + 1]
+        even = (np.arange(len(table))[:, None], end[:, None] * np.linspace(0, 1, 33))
+        grid = np.unique(np.concatenate([ordered_key(*pair).ravel() for pair in [even, *known]]))
+        case, time = grid.real.astype(int), grid.imag
+        signs = sign(case, time)
+        step = np.flatnonzero((np.diff(signs) != 0) & (np.diff(case) == 0))
+        case, low, high = case[step], time[step], time[step + 1]
         for _ in range(52):
             middle = (low + high) / 2
-            same = positive(case, middle) == signs[case, step]
+            same = sign(case, middle) == signs[step]
             low, high = np.where(same, middle, low), np.where(same, high, middle)
         return case, low
 

@@ -187,7 +187,9 @@ class Design:
         """The rows whose values set a factor's knots, centring and levels."""
         if factor.per_case:
             return table.cases()
-        if scope in observed and observed[scope].any():
+        # A gap may be filled with any level, even one seen only where the marker is not.
+        gappy = {item.name for item in self.incomplete if item.levels} & {*factor.visit_only}
+        if scope in observed and observed[scope].any() and not gappy:
             return table.slots(np.flatnonzero(observed[scope]))
         if (
             factor.visit_only
