@@ -161,5 +161,22 @@ def test_whiten(q, rng):
     check_gradient(lambda c, *v: kernels.whiten(pt.tril(c), *v, sites)[:2], [chol, z, fixed], rng)
 
 
+def test_affine(rng):
+    values, directions = rng.normal(size=3), rng.normal(size=(4, 5))
+    assert_allclose(kernels.affine.run(values, directions)[0], np.r_[values, 1] @ directions)
+    check_gradient(lambda v: kernels.affine(v, directions), [values], rng)
+
+
+def test_covariance_root(rng):
+    scales, shares = rng.uniform(1, 2, 5), rng.uniform(size=3)
+    sds, pairs = np.array([4, 0, 2, 1]), np.array([[1, 0], [3, 0], [3, 1]])
+    root, _ = kernels.covariance_root.run(scales, shares, sds, pairs)
+    a, b, partial = 2 * shares - 1
+    c = a * b + partial * np.sqrt((1 - a**2) * (1 - b**2))
+    correlation = np.array([[1, a, 0, b], [a, 1, 0, c], [0, 0, 1, 0], [b, c, 0, 1]])
+    assert_allclose(root @ root.T, correlation * np.outer(scales[sds], scales[sds]))
+    check_gradient(lambda *v: kernels.covariance_root(*v, sds, pairs)[0], [scales, shares], rng)
+
+
 def test_kernels_pickle_by_name():
     assert pickle.loads(pickle.dumps(kernels.whiten)) is kernels.whiten
