@@ -99,15 +99,10 @@ class JointModel(Description):
         It makes all the checks of ``fit``, and compiles nothing.
         """
         arrays, plan = self._prepare(cohort)
-        # Checking priors imports PyMC, which the defaults and a plain sensitivity do not need.
-        accuracy = arrays.design.accuracy()
-        if self.priors or any(
-            value != 1 and (term.startswith("specificity") or not is_number(value))
-            for term, value in accuracy.items()
-        ):
-            from mcicjm.inference.priors import check_plan
 
-            check_plan(plan, arrays.design)
+        from mcicjm.inference.priors import check_plan
+
+        check_plan(plan, arrays.design)
         return prior_frame(plan.rows())
 
     def fit(

@@ -207,7 +207,25 @@ class _Checker:
             return None
         positive = np.zeros_like(keep) if results is None else results == 1
         rows = Rows(owners, times, positive, self._others(table))
-        return rows if keep.all() else rows.take(keep)
+        rows = rows if keep.all() else rows.take(keep)
+        self._note_repeats(table, rows)
+        return rows
+
+    def _note_repeats(self, table: Table, rows: Rows) -> None:
+        """Two equal exams or assays on one day can be real, but more often a merge made them."""
+        keys = pd.DataFrame({"subject": rows.subject, "time": rows.time, "result": rows.positive})
+        tied = keys.duplicated(keep=False).to_numpy()
+        others = rows.others[tied].astype(str).to_numpy().T
+        if (
+            count := keys[tied]
+            .assign(**{str(k): v for k, v in enumerate(others)})
+            .duplicated()
+            .sum()
+        ):
+            self.notes.append(
+                f"Kept {counted(count, 'row')} of {table.name} equal to another in every column; "
+                "each counts as new evidence. If they are copies, use drop_duplicates() first."
+            )
 
     def _after_exit(self, table: Table, late: np.ndarray, owners: np.ndarray) -> None:
         if self.options.after_exit != "drop":
