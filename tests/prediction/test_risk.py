@@ -256,8 +256,8 @@ def test_standardising_averages_the_subjects_profiles(surveillance):
     found = jm.cumulative_incidence(fit, {"age_c": [-20, 20]}, over=cohort, **options)
     assert "log_psad" not in found
     for k, age in enumerate([-20, 20]):
-        profiles = cohort.subjects[["log_psad"]].assign(age_c=age)
-        each = jm.cumulative_incidence(fit, profiles, **options)
+        newcomers = jm.Cohort(cohort.subjects[["id", "log_psad"]].assign(age_c=age))
+        each = jm.predict_risk(fit, newcomers, **options, samples=256)
         expected = each.groupby(["event", "time", "draw"])["risk"].mean()
         assert_allclose(found.loc[found["profile"] == k, "risk"], expected, atol=0.006)
     assert len(jm.cumulative_incidence(fit, times=3, over=cohort)) == 2

@@ -145,7 +145,7 @@ class History:
         return pt.minimum(parts.reshape(groups.shape)[:, :-1].cumsum(axis=1), 1.0)
 
     def time_ill(self) -> Tensor:
-        """The expected time since onset, which is 0 if healthy. Prevalent disease counts from entry."""
+        """The expected time since onset, 0 if healthy. Prevalent disease counts from entry."""
         steps, design = self.steps, self._evaluator.design
         hazards, segments = self._evaluator.density.events.hazards, steps.segments
         changed = [hazards[name] for name, hazard in design.hazards.items() if hazard.has_onset]
@@ -286,7 +286,7 @@ class Observed(Future):
     specificity from a parameter vector.
     """
 
-    def __init__(self, *future: Any, exams: np.ndarray, accuracy: Any) -> None:
+    def __init__(self, *future: Any, exams: np.ndarray, accuracy: Any = None) -> None:
         super().__init__(*future)
         self.exams, self.accuracy = exams, accuracy
         self.size = (len(self.events) + 1) * self.grid.shape[1]
@@ -298,7 +298,7 @@ class Observed(Future):
         from_healthy = [a + b for a, b in zip(passage.first[1:], after[:count], strict=True)]
 
         def finish(parameters: np.ndarray, ill: np.ndarray, *values: np.ndarray) -> np.ndarray:
-            sensitivity, specificity = self.accuracy(parameters)
+            sensitivity, specificity = self.accuracy(parameters) if self.accuracy else (1, 1)
             moves, masses = np.array(self.by_step(values)), Masses(1 - ill, ill)
             result = np.empty((count + 2, *exams.shape))
             for step, exam in enumerate(exams):

@@ -128,7 +128,7 @@ def sample_subjects(
         (sampler.rough, "the hazards change too fast to integrate well: check the time's scale"),
     ]:
         if ids:
-            warnings.warn(f"For id {first_few(ids)}, {problem}.", ConvergenceWarning, stacklevel=4)
+            warnings.warn(f"For id {first_few(ids)}, {problem}.", ConvergenceWarning, stacklevel=3)
 
 
 def _power_of_two(least: np.ndarray | float) -> np.ndarray:

@@ -47,7 +47,7 @@ def _call(node: Apply) -> Callable[..., Sequence[Any]]:
             return lambda value: (np.asarray(value)[index],)
     if isinstance(op, Elemwise) and (function := _ELEMENTWISE.get(type(op.scalar_op))):
         floats = node.inputs[isinstance(op.scalar_op, ps.Switch) :][:2]
-        if any(value.dtype == "float64" for value in floats):
+        if any(value.type.dtype == "float64" for value in floats):
             return lambda *values: (function(*values),)
 
     def perform(*values: Any) -> list[Any]:
@@ -80,7 +80,7 @@ class Program:
             self._slots |= zip(node.outputs, seen[node.op, sources], strict=True)
         self._outputs = [self._slot(variable) for variable in outputs]
         # Freeing each array after its last use lets the next step reuse memory that is in cache.
-        self._steps, needed = [], set(self._outputs)
+        self._steps, needed = list[Any](), set(self._outputs)
         for call, sources, targets in reversed(steps):
             used = {*sources, *range(targets.start, targets.stop)}
             self._steps.insert(0, (call, sources, targets, used - needed))

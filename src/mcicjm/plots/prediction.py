@@ -82,7 +82,8 @@ def patient(
         raise ModelError(f"The time axis would end at {end:g}, by the landmark. Raise until=.")
     rows = len(markers) + bool(design.hazards)
     panels = _panels(ax, len(stages), height=1.2 + 2.0 * rows)
-    start, options = min(cohort.visit_time.min(initial=0), 0), {"prob": prob, "draws": draws}
+    start = cohort.visit_time.min(initial=0)
+    options: dict[str, Any] = {"prob": prob, "draws": draws}
 
     highest, insets = 0.0, dict[str, Any]()
     for panel, at in zip(panels, stages, strict=True):
@@ -99,7 +100,7 @@ def patient(
             curve = predict_marker(idata, cohort, time, times, **more, **options)
             _draw_marker(inset, at, name, curve, label=panel is panels[0])
             insets[name] = inset
-        for own in [panel, *panel.child_axes]:
+        for own in [panel, *insets.values()]:
             own.axvline(time, color=GREY, linewidth=1)
         date = at.dates(at.time, np.zeros(1, int))
         known = f"time {time:.3g}" if date is None else f"{pd.Timestamp(date[0]):%Y-%m-%d}"
@@ -115,8 +116,7 @@ def patient(
         panel.spines["left"].set_bounds(0, top * bool(design.hazards))
     if design.hazards:
         panels[0].set_ylabel("Risk", y=0.5 / rows)
-    place = {"loc": "upper left", "bbox_to_anchor": (0, 0.98 / rows)}
-    legend(panels[-1], **place)
+    legend(panels[-1], loc="upper left", bbox_to_anchor=(0, 0.98 / rows))
     return np.array(panels) if several else panels[0]
 
 

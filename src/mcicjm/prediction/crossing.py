@@ -91,8 +91,7 @@ def predict_crossing(
     if competing := set(events) - {hidden}:
         survival: Question = forecast.FirstEvent(ahead, events, hidden)
         if hidden:
-            no_exams: dict[str, Any] = {"exams": ahead < 0, "accuracy": lambda _: [1.0, 1.0]}
-            survival = forecast.Observed(ahead, events, hidden, **no_exams)
+            survival = forecast.Observed(ahead, events, hidden, exams=np.zeros(ahead.shape, bool))
         question = trajectories.Both(question, survival)
 
     result, ess = np.full((4, *grid.shape), np.nan), np.full(len(at), np.nan)

@@ -92,7 +92,7 @@ class Landmarks:
         return np.unique(np.broadcast_to(times, (len(self), times.shape[-1])), axis=1)
 
     def grid(self, times: Any, horizons: Any, past: bool = False) -> np.ndarray:
-        """The times asked for, shaped (subjects, times). ``past`` allows all to precede the landmark."""
+        """The times asked for, shaped (subjects, times). With ``past``, all may be earlier."""
         if (times is None) == (horizons is None):
             raise ModelError(
                 "Give either times=, counted from the origin, or horizons=, counted from the "
@@ -152,7 +152,9 @@ class Sampling:
         if samples is not None and not (isinstance(samples, Integral) and int(samples) >= 1):
             raise ModelError(f"samples must be a whole number, 1 or more, not {samples!r}.")
         seed = int(np.random.default_rng(random_seed).integers(2**63))
-        return cls(pick_draws(idata, draws), levels, samples, seed)
+        return cls(
+            pick_draws(idata, draws), levels, None if samples is None else int(samples), seed
+        )
 
     def run(
         self, at: Landmarks, subjects: np.ndarray, question: Question, stagger: bool = False

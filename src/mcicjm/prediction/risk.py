@@ -134,7 +134,7 @@ def risk_question(
         return (forecast.NetRisk if kind == "net" else forecast.FirstEvent)(
             ahead, events, hidden
         ), None
-    planned, accuracy = np.zeros((len(at), 0)), lambda _: [1.0, 1.0]
+    planned, accuracy = np.zeros((len(at), 0)), None
     if np.size(exams):
         planned, accuracy = at.read("exams", exams), exam_accuracy(design, exam)
     for time in [at.time, *grid.T]:

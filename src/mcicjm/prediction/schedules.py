@@ -30,7 +30,7 @@ _MEASURES = ("expected_exams", "delay", "detected", "undetected")
 
 @dataclass(frozen=True)
 class _Plan:
-    """A schedule over the steps: exams that are ``fixed``, and those ``optional`` at a threshold."""
+    """A schedule over the steps: ``fixed`` exams, and those ``optional`` at a threshold."""
 
     name: str
     threshold: float
@@ -127,10 +127,12 @@ def plan_exams(
     measures[:, :, _MEASURES.index("delay")] *= unit / at.scale
 
     subject, plan_of = np.indices(risks.shape[:2]).reshape(2, -1)
-    risks, grid = risks.reshape(len(subject), -1), grid[subject]
+    by_row, grid = risks.reshape(len(subject), -1), grid[subject]
 
     def at_exams(values: Any, kind: Any = float) -> list[tuple[Any, ...]]:
-        return [tuple(map(kind, v[held])) for v, held in zip(values, ~np.isnan(risks), strict=True)]
+        return [
+            tuple(map(kind, v[held])) for v, held in zip(values, ~np.isnan(by_row), strict=True)
+        ]
 
     columns: dict[str, Any] = {
         "id": at.known.ids[subject],
@@ -140,7 +142,7 @@ def plan_exams(
     }
     if (dates := at.dates(grid, subject[:, None])) is not None:
         columns["dates"] = at_exams(dates, pd.Timestamp)
-    columns["risks"] = at_exams(risks)
+    columns["risks"] = at_exams(by_row)
     columns |= dict(zip(_MEASURES, measures.reshape(len(subject), -1).T, strict=True))
     state = at.state.copy()
     state[np.setdiff1d(at.followed, subjects)] = PAST
