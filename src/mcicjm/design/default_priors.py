@@ -103,6 +103,8 @@ class _Planner:
         self.arrays, self.design = arrays, arrays.design
         self.plan = PriorPlan(self.design.layout)
         self.centre_and_scale: dict[str, tuple[float, float]] = {}
+        #: How much of each marker's SD lies within subjects.
+        self.within_share: dict[str, float] = {}
         self.sd_priors: dict[int, Prior] = {}
         #: For each parameter of a trajectory and each random effect, its column's typical size.
         self.parameter_size = np.ones(len(self.design.layout))
@@ -120,9 +122,12 @@ class _Planner:
         centre, scale = self.centre_and_scale[outcome.name] = outcome.family.spread(
             y, offset, columns
         )
-        repeats = np.bincount(np.concatenate([rows.frame.case for rows in groups])).max()
+        case = np.concatenate([rows.frame.case for rows in groups])
+        counts = np.bincount(case)
+        within = y - np.bincount(case, y)[case] / counts[case]
+        self.within_share[outcome.name] = max(within.std() / y.std(), 0.01)
         for predictor in outcome.predictors:
-            if repeats < 2 and predictor.random and not predictor.borrowed:
+            if counts.max() < 2 and predictor.random and not predictor.borrowed:
                 raise DataError(
                     f"No subject has two readings of {outcome.name!r}, so its random effects "
                     'cannot be told from noise. Use it as a covariate, or give it random="0".'
@@ -244,7 +249,8 @@ class _Planner:
     def _usual_size(self, part: Part, duration: float) -> tuple[float, float]:
         factor = part.factor
         if isinstance(factor, Link):
-            return factor.spread(*self.centre_and_scale[factor.marker], duration)
+            centre, scale = self.centre_and_scale[factor.marker]
+            return factor.spread(centre, scale, scale * self.within_share[factor.marker], duration)
         if factor.function == "onset":
             return 0.0, 1.0
         effect = self.design.markers[factor.target].predictors[0].effects[part.column]

@@ -85,12 +85,14 @@ class Link:
         """How much later than in the trajectory a jump shows up in this term."""
         return [self.lag, self.lag + self.window] if self.window else [self.lag]
 
-    def spread(self, centre: float, scale: float, duration: float) -> tuple[float, float]:
-        """A rough mean and SD, if the marker moves by ``scale`` in a typical follow-up."""
+    def spread(
+        self, centre: float, scale: float, moves: float, duration: float
+    ) -> tuple[float, float]:
+        """A rough mean and SD, if a subject's marker ``moves`` so far in a typical follow-up."""
         span = min(self.window or duration / 2, duration)
         centre, scale = {
-            "change": (0.0, scale * span / duration),
-            "slope": (0.0, scale / duration),
+            "change": (0.0, moves * span / duration),
+            "slope": (0.0, moves / duration),
             "area": (centre * span, scale * span),
         }.get(self.operator, (centre, scale))
         if self.transform is None:

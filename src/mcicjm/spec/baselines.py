@@ -238,7 +238,8 @@ class PSpline(Baseline):
         points = np.convolve(knots[1:-1], np.ones(3) / 3, mode="valid")
         line = np.stack([np.ones(self.df), (points - at_risk.mean()) / knots[-1]], axis=1)
         slopes = np.diff(np.eye(self.df), axis=0) * knots[4] / np.diff(points)[:, None]
-        wiggles = np.linalg.pinv(np.diff(slopes, axis=0))
+        # The slope is a random walk in time, so that the smoothing SD means the same for any df.
+        wiggles = np.linalg.pinv(np.diff(slopes, axis=0)) * (9 / (self.df - 3)) ** 1.5
         # Over the time at risk, make the wiggles orthogonal to the line and to each other.
         wiggles -= line @ np.linalg.lstsq(basis @ line, basis @ wiggles)[0]
         _, sizes, rotation = np.linalg.svd(basis @ wiggles, full_matrices=False)
