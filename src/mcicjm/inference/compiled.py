@@ -29,8 +29,11 @@ from mcicjm.likelihood.kernels.vectorised import vectorise
 _POINTER = numba.types.CPointer(numba.float64)
 _SIGNATURE = numba.int64(numba.uint64, _POINTER, _POINTER, _POINTER, numba.types.voidptr)
 _MODE = NUMBA.including("local_check_parameter_to_ninf_switch", "local_remove_all_assert")
-# Fusing indexed writes can leave a cycle in the graph, on which PyTensor 3.4 never returns.
-_MODE = _MODE.excluding("inplace", "fuse_indexed_into_elemwise").register((vectorise, 48.9))
+# In PyTensor 3.4, fusing indexed writes without in-place checks can leave a cycle in the graph,
+# and the distributor prints tracebacks for products with booleans.
+_MODE = _MODE.excluding(
+    "inplace", "fuse_indexed_into_elemwise", "local_greedy_distributor"
+).register((vectorise, 48.9))
 # nutpie takes a positive result as a divergence.
 _SOURCE = """
 def log_density(size, point, gradient, value, addresses):

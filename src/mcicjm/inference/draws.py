@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from pytensor.graph import vectorize_graph
 from pytensor.graph.traversal import ancestors
 
 from mcicjm.fits.format import SUBJECTS, make_fit
+from mcicjm.fits.totals import TOTALS, cohort_totals
 from mcicjm.inference.nuts import Trace
 from mcicjm.inference.prefit import Prefit
 from mcicjm.inference.subjects import SubjectDraws
@@ -44,6 +46,9 @@ def to_fit(prefit: Prefit, trace: Trace, seed: int) -> xr.DataTree:
     design, priors = posterior.arrays.design, posterior.plan.rows()
     idata = make_fit(design, parameters.reshape(chains, draws, -1), groups, priors)
     idata["posterior"].dataset = idata["posterior"].to_dataset().assign(extras)
+    idata["posterior"].attrs[TOTALS] = json.dumps(
+        cohort_totals(design, posterior.arrays.table.cohort)
+    )
     return idata
 
 
