@@ -94,8 +94,8 @@ def patient(
         _draw_exams(panel, at, None if planned is None else at.read("planned", planned)[0])
         times = np.r_[np.linspace(start, time, _POINTS), np.linspace(time, end, _POINTS)]
         for k, name in enumerate(markers):
-            box = (0, (rows - k - 0.92) / rows, 1, 0.92 / rows)
-            inset = panel.inset_axes(box, sharex=panel, sharey=insets.get(name))
+            place = (0, (rows - k - 0.92) / rows, 1, 0.92 / rows)
+            inset = panel.inset_axes(place, sharex=panel, sharey=insets.get(name))
             more: dict[str, Any] = {"marker": name, "scale": "original", "visit": visit}
             curve = predict_marker(idata, cohort, time, times, **more, **options)
             _draw_marker(inset, at, name, curve, label=panel is panels[0])
@@ -116,7 +116,12 @@ def patient(
         panel.spines["left"].set_bounds(0, top * bool(design.hazards))
     if design.hazards:
         panels[0].set_ylabel("Risk", y=0.5 / rows)
-    legend(panels[-1], loc="upper left", bbox_to_anchor=(0, 0.98 / rows))
+    if any(design.markers[name].family.labels() is None for name in markers):
+        panels[-1].plot([], [], ":", color=GREY, label="new readings")
+    legend(panels[-1], outside=False, loc="upper left", bbox_to_anchor=(0, 0.98 / rows))
+    if (box := panels[-1].get_legend()) is not None:
+        box.set_frame_on(True)
+        box.get_frame().set(linewidth=0, alpha=0.9)
     return np.array(panels) if several else panels[0]
 
 
