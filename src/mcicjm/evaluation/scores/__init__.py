@@ -2,5 +2,27 @@
 
 from mcicjm.evaluation.scores.comparison import compare, information_criteria, loo
 from mcicjm.evaluation.scores.marginal import with_log_likelihood
+from mcicjm.evaluation.scores.measures import accuracy, calibration, roc
+from mcicjm.evaluation.scores.risks import score_exams, score_risks
+from mcicjm.evaluation.scores.validation import (
+    CrossValidation,
+    cross_validate,
+    held_out_score,
+    refit_loo,
+)
 
-__all__ = ["compare", "information_criteria", "loo", "with_log_likelihood"]
+__all__ = [
+    "CrossValidation",
+    "accuracy",
+    "calibration",
+    "compare",
+    "cross_validate",
+    "held_out_score",
+    "information_criteria",
+    "loo",
+    "refit_loo",
+    "roc",
+    "score_exams",
+    "score_risks",
+    "with_log_likelihood",
+]

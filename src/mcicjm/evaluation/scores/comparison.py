@@ -45,7 +45,7 @@ def loo(
     samples: int | None = None,
     random_seed: int | None = 0,
 ) -> ELPDData:
-    """How well each subject is predicted from all the others, by Pareto-smoothed importance sampling.
+    """How well each subject is predicted from the others, by Pareto-smoothed importance weights.
 
     Parameters
     ----------
@@ -83,7 +83,7 @@ def loo(
     result = _smoothed(marginal.attach(thinned, cohort, part))
     # Noise of variance v in a log-likelihood raises the mean of its reciprocal by the factor e^v.
     result.integration_error = float((marginal.error**2).sum())
-    result.outcomes, result.part = marginal.outcomes, part
+    result.outcomes, result.part, result.model = marginal.outcomes, part, design_of(idata).model
     result.criteria = _criteria(marginal, result)
 
     if result.warning:
