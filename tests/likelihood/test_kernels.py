@@ -148,7 +148,7 @@ def test_whiten(q, rng):
     precision, cross, linear = root @ root.mT, rng.normal(size=(n, q, 3)), rng.normal(size=(n, q))
     chol = np.tril(0.4 * rng.normal(size=(q, q)), -1) + np.diag(rng.uniform(0.5, 2, q))
     z, fixed = rng.normal(size=(q, n)), rng.normal(size=(3, n))
-    sites = kernels.pack_sites(precision, cross, linear)
+    sites = kernels.pack_sites(np.dstack([precision, cross, linear]))
     effects, density, _ = kernels.whiten.run(chol, z, fixed, sites)
     for i in range(n):
         joint = precision[i] + np.linalg.inv(chol @ chol.T)

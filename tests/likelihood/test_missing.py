@@ -185,7 +185,9 @@ def test_whitening_each_completion_is_a_change_of_variables():
     point = Point(make_model("b", "b + value(y)"), COHORT, values, new=COHORT.select([0]))
     evaluator, sites, white = point.evaluator, Sites(point.evaluator), pt.dmatrix()
     sites.update(point.vector, rounds=3)
-    effects, prior, _ = kernels.whiten([[0.9]], white, evaluator.graph.fixed, sites.packed)
+    effects, prior, _ = kernels.whiten(
+        [[0.9]], white, evaluator.graph.fixed, kernels.pack_sites(sites.sites)
+    )
     to_effects = evaluator.function([effects], [white])
     total = evaluator.function([point.density.total(prior)[0]], [white])
 

@@ -12,9 +12,8 @@ from scipy import special, stats
 
 import mcicjm as jm
 from mcicjm.design import make_arrays
-from mcicjm.likelihood import Evaluator
+from mcicjm.likelihood import Evaluator, interpret
 from mcicjm.likelihood.importance import sample_subjects
-from mcicjm.likelihood.program import QuickEvaluator
 from mcicjm.likelihood.replicas import Latent
 
 GRID = np.linspace(-7, 7, 281)
@@ -200,10 +199,10 @@ def test_every_family(family):
         values | {("y", "threshold[1|2]"): 1.0} if family.labels() == (0, 1, 2) else values,
     )
     arrays = make_arrays(point.design, point.design.conform(cohort).take(np.zeros(len(GRID), int)))
-    slow, quick = (
-        e.function([e.density.of_readings() + e.density.of_events()])(point.vector, GRID[None])[0]
-        for e in (Evaluator(arrays), QuickEvaluator(arrays))
-    )
+    evaluator = Evaluator(arrays)
+    total = [evaluator.density.of_readings() + evaluator.density.of_events()]
+    (slow,) = interpret([evaluator.parameters, evaluator.effects], total)(point.vector, GRID[None])
+    (quick,) = evaluator.function(total)(point.vector, GRID[None])
     assert_allclose(quick, slow, rtol=1e-12)
     expected = np.log(NORMAL @ np.nan_to_num(np.exp(slow)))
     assert_allclose(log_likelihoods(point.idata, cohort), expected, atol=2e-3)

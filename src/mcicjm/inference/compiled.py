@@ -110,7 +110,8 @@ class LogDensity:
         self.loadings, self.shifts = np.zeros((n_global, 0)), np.zeros((0, self.size - n_global))
 
         total: Any = rewrite_graph(model.logp(), include=["stabilize"])
-        outputs: Any = [total, *pt.grad(total, self.values, disconnected_inputs="ignore")]
+        slopes: Any = pt.grad(total, self.values, disconnected_inputs="ignore")
+        outputs: Any = [total, *slopes]
         fixed = _data_only(outputs)
         inputs = [variable.type() for variable in fixed]
         outputs = graph_replace(outputs, dict(zip(fixed, inputs, strict=True)))
@@ -122,7 +123,7 @@ class LogDensity:
     def refresh(self) -> None:
         derived = iter(self._derive())
         values = (next(derived) if v.owner else v.get_value(borrow=True) for v in self._fixed)
-        arrays = [np.asarray(value, order="C") for value in values]
+        arrays: list[Any] = [np.asarray(value, order="C") for value in values]
         constant = np.r_[self.centre, np.zeros(len(self.shifts))]
         affine = np.vstack([np.c_[self.rotation.T, self.loadings], constant])
         maps = [np.ascontiguousarray(array) for array in (affine, self.shifts)]

@@ -70,8 +70,9 @@ class Posterior:
         if cases > arrays.n_subjects:
             white = white[:, graph.data("case_subject", arrays.table.subject)]
         features = max(design.catalogue.n_trajectory_features, 1)
-        blank = (np.zeros((cases, size, *more)) for more in [(size,), (features,), ()])
-        self.sites = graph.data("sites", kernels.pack_sites(*blank))
+        self.sites = graph.data(
+            "sites", kernels.pack_sites(np.zeros((cases, size, size + features + 1)))
+        )
         pairs = np.array(design.pairs, int).reshape(-1, 2)
         partials = coordinates[0].variable if coordinates else np.zeros(0)
         places = graph.data("sd_positions", design.sds), graph.data("pairs", pairs)

@@ -30,7 +30,9 @@ class Search:
         rng: np.random.Generator,
     ) -> None:
         self._density, self._point, self._free, self._sizes = density, start.copy(), free, sizes
-        self._patterns = rng.choice(np.int8([-1, 1]), (9, density.size - density.n_global))
+        self._patterns = rng.choice(
+            np.array([-1, 1], np.int8), (9, density.size - density.n_global)
+        )
         self._mean = np.zeros(self._patterns.shape[1])
         self._precision = self._mean + 1
 

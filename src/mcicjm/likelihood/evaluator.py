@@ -18,7 +18,8 @@ from mcicjm.design.frames import Frame
 from mcicjm.design.quadrature import Segments
 from mcicjm.likelihood.density import Density
 from mcicjm.likelihood.events import HazardGraph
-from mcicjm.likelihood.graph import Graph, interpret
+from mcicjm.likelihood.graph import Graph
+from mcicjm.likelihood.program import Program
 from mcicjm.spec import Gaussian
 
 QUADRATURE_TOLERANCE = 5e-5  # on one case's log-likelihood
@@ -37,12 +38,16 @@ class Evaluator:
         self._curves = itertools.count()
 
     def function(self, outputs: Sequence[Any], more: Sequence[Any] = ()) -> Callable[..., Any]:
-        """``f(parameters, effects, *more, noise=None)``. Noise that is not given is zero."""
-        run = interpret([self.parameters, self.effects, *more, *self.noise.values()], outputs)
+        """``f(parameters, effects, *more, noise=None)``. Noise that is not given is zero.
+
+        The results must not be written to.
+        """
+        run = Program([self.parameters, self.effects, *more, *self.noise.values()], outputs)
         zeros = {gaps.item.name: np.zeros(len(gaps.source)) for gaps in self.arrays.gaps}
 
         def call(*values: Any, noise: Mapping[str, np.ndarray] | None = None) -> list[np.ndarray]:
-            return run(*values, *(zeros | dict(noise or {})).values())
+            inputs = (*values, *(zeros | dict(noise or {})).values())
+            return run(*(np.asarray(value, float) for value in inputs))
 
         return call
 

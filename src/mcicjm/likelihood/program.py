@@ -8,7 +8,7 @@ shared variables must not change afterwards.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,6 @@ from pytensor.graph import Apply, Constant
 from pytensor.graph.traversal import toposort
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 
-from mcicjm.likelihood.evaluator import Evaluator
 from mcicjm.likelihood.kernels.op import Kernel
 
 
@@ -105,16 +104,3 @@ class Program:
                 for k in spent:
                     values[k] = None
         return [values[k] for k in self._outputs]
-
-
-class QuickEvaluator(Evaluator):
-    """An evaluator whose functions are programs."""
-
-    def function(self, outputs: Sequence[Any], more: Sequence[Any] = ()) -> Callable[..., Any]:
-        run = Program([self.parameters, self.effects, *more, *self.noise.values()], outputs)
-        zeros = {gaps.item.name: np.zeros(len(gaps.source)) for gaps in self.arrays.gaps}
-
-        def call(*values: Any, noise: Mapping[str, np.ndarray] | None = None) -> list[np.ndarray]:
-            return run(*values, *(zeros | dict(noise or {})).values())
-
-        return call

@@ -15,7 +15,7 @@ from mcicjm.design.exams import NO_EXAM, Steps, make_steps
 from mcicjm.design.frames import ordered_key, ranks_of, starts_of
 from mcicjm.design.quadrature import Segments
 from mcicjm.likelihood import kernels
-from mcicjm.likelihood.program import QuickEvaluator
+from mcicjm.likelihood.evaluator import Evaluator
 from mcicjm.likelihood.proposals import LOG_ROOT_TWO_PI
 from mcicjm.likelihood.sites import Sites
 from mcicjm.spec import Gaussian
@@ -81,24 +81,11 @@ def fit_sites(arrays: Arrays, parameters: np.ndarray) -> np.ndarray:
     cases, size = len(arrays.table), len(arrays.design.effects)
     if not size:
         return np.zeros((cases, 0, 0))
-    sites = Sites(QuickEvaluator(arrays))
-    design = arrays.design
-    families = {name: outcome.family for name, outcome in design.markers.items()}
-    heavy = [
-        design.layout.position[n, "sigma"]
-        for n, f in families.items()
-        if "df" in f.parameters(1.0) and (n, "sigma") in design.layout.position
-    ]
-    # Under heavy tails a trajectory that starts far off takes every reading for an outlier, and
-    # swings about. With a wider scale the errors are nearly normal, so that is narrowed by degrees.
-    for widening in (100, 30, 10, 5, 3, 2, 1.4) if heavy else ():
-        widened = parameters.copy()
-        widened[heavy] *= widening
-        sites.update(widened, 2)
-    normal = all(type(f) is Gaussian for f in families.values()) and not design.incomplete
-    exact = normal and all(rows.kind == "exact" for rows in arrays.rows)
+    sites = Sites(Evaluator(arrays))
+    # For exact normal readings the first round is already the last.
+    exact = all(r.kind == "exact" and type(r.outcome.family) is Gaussian for r in arrays.rows)
     sites.update(parameters, 1 if exact else 10)
-    return sites.packed.transpose(0, 2, 1).reshape(-1, size, sites.packed.shape[1] // size)[:cases]
+    return sites.sites
 
 
 def cut_history(arrays: Arrays, cuts: np.ndarray, order: int) -> Arrays:
@@ -164,15 +151,13 @@ class Replicas:
             arrays = arrays.with_quadrature(self.splits, order)
         if block.question.cuts is not None:
             arrays = cut_history(arrays, block.question.cuts[self.subject], order)
-        self.evaluator = QuickEvaluator(arrays)
+        self.evaluator = Evaluator(arrays)
         self.gaps, sizes = locate_gaps(arrays)
         self._size = size = len(base.design.effects)
         self.most_gaps = int(sizes.max()) - size
         if size:
             sites = block.sites[base.case_starts[own] + np.arange(len(own)) % self.completions]
-            self._sites = kernels.pack_sites(
-                sites[:, :, :size], sites[:, :, size:-1], sites[:, :, -1]
-            )
+            self._sites = kernels.pack_sites(sites)
             self._fixed = self.evaluator.function([self.evaluator.graph.fixed])
         density = self.evaluator.density
         self._log_density = density.of_readings()

@@ -74,7 +74,7 @@ class _Messages:
 
 
 class Sites:
-    """The sites of a cohort's cases. ``update`` improves them, and ``packed`` feeds ``whiten``.
+    """The sites of a cohort's cases. ``update`` improves them, and ``sites`` feeds ``pack_sites``.
 
     ``mean`` (effects, cases) and ``covariance`` (cases, effects, effects) describe the random
     effects under the sites and their prior.
@@ -120,10 +120,6 @@ class Sites:
             features = solve([(m.precision, m.linear) for m in self._messages])
         solve([m.relaxed(features) for m in self._messages])
 
-    @property
-    def packed(self) -> np.ndarray:
-        return kernels.pack_sites(*self._sites)
-
     def _solve(
         self, quadratics: list[Any], fixed: np.ndarray, loadings: np.ndarray, prior: np.ndarray
     ) -> None:
@@ -139,6 +135,6 @@ class Sites:
                     quadratic[:, b, a] = quadratic[:, a, b]
         cross, linear = loadings.mT @ quadratic, loadings.mT @ linear
         precision = cross @ loadings
-        self._sites = precision, cross, linear[:, :, 0]
+        self.sites = np.concatenate([precision, cross, linear], axis=2)
         self.covariance = np.linalg.inv(precision + prior)
         self.mean = (self.covariance @ (linear - cross @ fixed.T[:, :, None]))[:, :, 0].T

@@ -27,9 +27,9 @@ from mcicjm.likelihood.kernels.lanes import (
 from mcicjm.likelihood.kernels.op import Kernel, Matrix, Stack, Vector, helper
 
 
-def pack_sites(precision: np.ndarray, cross: np.ndarray, linear: np.ndarray) -> np.ndarray:
-    """Lay A (n, q, q), B (n, q, J) and h (n, q) out as ``whiten`` reads them."""
-    sites = np.concatenate([precision, cross, linear[:, :, None]], axis=2).reshape(len(linear), -1)
+def pack_sites(sites: np.ndarray) -> np.ndarray:
+    """Lay each case's matrix [A, B, h], shaped (cases, q, q + J + 1), out for ``whiten``."""
+    sites = sites.reshape(len(sites), -1)
     padded = np.pad(sites, [(0, -len(sites) % WIDTH), (0, 0)])
     return np.ascontiguousarray(padded.reshape(-1, WIDTH, sites.shape[1]).transpose(0, 2, 1))
 
