@@ -43,8 +43,16 @@ class Search:
         """A random point in the coordinates that ``decorrelate`` has set."""
         scale = np.full(len(self._point), 0.5)
         scale[self._free] = spread
+        w = scale * rng.uniform(-(3**0.5), 3**0.5, len(scale))
         local = self._mean + rng.normal(size=len(self._mean)) / np.sqrt(self._precision)
-        return np.r_[scale * rng.normal(size=len(scale)), local]
+        # The approximation can fail badly in one tail, as for a frailty's SD, and a chain that
+        # starts there may never leave.
+        least = self._density(np.r_[0 * w, local])[0] - 2 * np.sum(scale**2) - 20
+        for _ in range(10):
+            if self._density(np.r_[w, local])[0] > least:
+                break
+            w /= 2
+        return np.r_[w, local]
 
     def _pair(self, change: Any, shift: Any, pattern: int) -> list[tuple[float, np.ndarray]]:
         point, offset = self._point.copy(), self._patterns[pattern] / np.sqrt(self._precision)
