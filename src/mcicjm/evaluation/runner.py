@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from numbers import Integral
+from pathlib import Path
 from typing import Any
 
-from mcicjm.errors import ModelError
+from mcicjm.errors import DataError, ModelError
+from mcicjm.model import JointModel
 
 # PyTensor and the warning filters are not thread-safe, so a process fits one model at a time.
 _ONE_AT_A_TIME = threading.RLock()
+_PACKAGE = str(Path(__file__).parents[1])
 
 
 def run_many[Item, Result](
@@ -40,17 +44,40 @@ def run_many[Item, Result](
     **fit_options
         For ``JointModel.fit``. ``cores`` caps each call's share.
     """
+    results = dict(as_finished(task, items, workers=workers, **fit_options))
+    return [results[position] for position in range(len(results))]
+
+
+def as_finished[Item, Result](
+    task: Callable[..., Result],
+    items: Iterable[Item],
+    *,
+    workers: int | None = None,
+    **fit_options: Any,
+) -> Iterator[tuple[int, Result]]:
+    """As ``run_many``, but yield each item's position and result as soon as there is one."""
     import joblib
 
-    items = list(items)
+    items, given = list(items), set()
     workers, share = _divide(len(items), workers, fit_options.get("cores"))
-    options = {"progress": False, **fit_options, "cores": share}
-    outcomes = joblib.Parallel(n_jobs=workers, batch_size=1, max_nbytes=None)(
-        joblib.delayed(_call)(task, item, options) for item in items
+    options = {**fit_options, "cores": share, "progress": False}
+    parallel = joblib.Parallel(
+        workers, return_as="generator_unordered", batch_size=1, max_nbytes=None
     )
-    for category, message in dict.fromkeys(said for _, heard in outcomes for said in heard):
-        warnings.warn(message, category, stacklevel=3)
-    return [result for result, _ in outcomes]
+    calls = (joblib.delayed(_call)(task, k, item, options) for k, item in enumerate(items))
+    for position, result, heard in parallel(calls):
+        yield position, result
+        for category, message in heard:
+            if message not in given:
+                given.add(message)
+                warnings.warn(message, category, skip_file_prefixes=(_PACKAGE,))
+
+
+def check_fit_options(model: JointModel, fit_options: Mapping[str, Any]) -> None:
+    """Refuse here what every worker's ``fit`` would refuse."""
+    # A fit checks its options before it looks at the cohort.
+    with contextlib.suppress(DataError):
+        model.fit(None, **fit_options)  # type: ignore[arg-type]
 
 
 def _divide(n_items: int, workers: int | None, cores: int | None) -> tuple[int, int]:
@@ -72,11 +99,11 @@ def _divide(n_items: int, workers: int | None, cores: int | None) -> tuple[int, 
     return workers, min(processors // workers, cores or processors)
 
 
-def _call(task: Callable[..., Any], item: Any, options: dict[str, Any]) -> tuple[Any, list[Any]]:
+def _call(task: Callable[..., Any], position: int, item: Any, options: dict[str, Any]) -> Any:
     from threadpoolctl import threadpool_limits
 
     # One BLAS thread everywhere also keeps sums, and so draws, the same in and out of workers.
     with _ONE_AT_A_TIME, threadpool_limits(1), warnings.catch_warnings(record=True) as heard:
         warnings.simplefilter("always", UserWarning)
         result = task(item, **options)
-    return result, [(warning.category, str(warning.message)) for warning in heard]
+    return position, result, [(warning.category, str(warning.message)) for warning in heard]

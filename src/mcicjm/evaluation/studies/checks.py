@@ -1,0 +1,199 @@
+"""Predictive checks: what a cohort shows, against what its replicates show."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from mcicjm.data import Cohort, Readings
+from mcicjm.design import Design, make_arrays
+from mcicjm.design.frames import ranks_of
+from mcicjm.errors import DataError, InputError, ModelError
+from mcicjm.evaluation.studies.replicates import Replicator, read_markers
+from mcicjm.fits import design_of
+from mcicjm.results import observed_incidence
+from mcicjm.results.draws import pick_draws
+from mcicjm.results.intervals import interval
+
+FEWEST_DRAWS = 20
+FEWEST_BEHIND_A_POINT = 10  # readings, exams or subjects at risk
+_TIME_BINS, _INCIDENCE_TIMES = 8, 20
+_LEVELS = np.r_[0.005, 0.02, np.linspace(0.05, 0.95, 13), 0.98, 0.995]
+
+#: By (check, name): where a statistic is taken, and its values in one cohort.
+type Curves = dict[tuple[str, str], tuple[np.ndarray, np.ndarray]]
+
+
+def predictive_check(
+    idata: xr.DataTree,
+    cohort: Cohort,
+    *,
+    prob: float = 0.95,
+    draws: int | None = 100,
+    random_seed: int | np.random.Generator | None = 0,
+) -> pd.DataFrame:
+    """Compare a cohort with replicates of it, simulated from the posterior or from the prior.
+
+    Each replicate has the same subjects, covariates and schedules, with new random effects,
+    readings, events and exam results. Its subjects therefore drop out as the model says they do.
+    After an event, a subject's schedule and censoring are those of another who was still followed.
+    So visits, exams and censoring must not depend on the readings; ``marker_residuals`` and
+    ``event_residuals`` need no such assumption.
+
+    Parameters
+    ----------
+    idata
+        A fit, or draws from ``JointModel.sample_prior``.
+    cohort
+        The fitted cohort, or another.
+    prob
+        The probability inside the pointwise interval of the replicates.
+    draws
+        The number of replicates, each from another draw. A fit with fewer draws reuses them.
+    random_seed
+        Sets the replicates.
+
+    Returns
+    -------
+    pandas.DataFrame
+        The columns check, name (of the marker or event), x, observed, predicted (the replicates'
+        median), lower, upper and p_value. That is one number for a whole curve: the share of
+        replicates that lie at least as far from the others as the cohort does. The checks are:
+
+        - ``"distribution"``: the share of a marker's readings at or below x;
+        - ``"trend"`` and ``"spread"``: their mean and SD around time x;
+        - ``"positivity"``: the share positive at each subject's x-th exam;
+        - ``"incidence"``: an event's Aalen-Johansen estimate at time x.
+
+        Readings are on the scale of the formula's left side, with categories as ranks from 0.
+        All are clipped at the tightest assay limits, and one between two bounds is at their middle.
+    """
+    design, vectors = design_of(idata), pick_draws(idata, draws)
+    count = len(vectors) if draws is None else draws
+    interval(np.zeros(1), prob)
+    if count < FEWEST_DRAWS:
+        raise ModelError(f"An interval needs {FEWEST_DRAWS} replicates or more. Raise draws=.")
+    if design.hazards and getattr(cohort, "status", "") is None:
+        raise DataError("A check needs each subject's status. Give it in subjects.")
+    cohort, rng = design.conform(cohort), np.random.default_rng(random_seed)
+    make_arrays(design, cohort)  # so that a fault of the cohort is not put down to the draws
+    replicator = Replicator(design, vectors, cohort)
+    measure = _statistics(design, cohort, replicator.endings)
+    if not (observed := measure(cohort)):
+        raise DataError("The cohort has too few readings, exams and subjects to check anything.")
+    replicates, failures = [], []
+    for k in range(count):
+        try:
+            replicates.append(measure(replicator(k % len(vectors), rng)))
+        except InputError as error:
+            failures.append(error)
+    if len(replicates) < FEWEST_DRAWS / 2:
+        raise failures[0]
+    if failures:
+        warnings.warn(
+            f"{len(failures)} of {count} draws give no cohort and are left out, so the intervals "
+            f"are too narrow. Under a prior, that means it is too wide. The first: {failures[0]}",
+            stacklevel=2,
+        )
+    tables = []
+    for (check, name), (x, seen) in observed.items():
+        values = np.array([replicate[check, name][1] for replicate in replicates])
+        columns = {"check": check, "name": name, "x": x, "observed": seen}
+        tables.append(pd.DataFrame(columns | _compare(seen, values, prob)))
+    table = pd.concat(tables, ignore_index=True)
+    table.attrs["unit"] = design.unit
+    table.attrs["scales"] = {name: r.factor.code for name, r in design.responses.items()}
+    return table
+
+
+def _compare(seen: np.ndarray, values: np.ndarray, prob: float) -> dict[str, np.ndarray]:
+    # A point is empty in a replicate where nobody was left to measure.
+    replicates, together = pd.DataFrame(values), pd.DataFrame(np.vstack([seen, values]))
+    ends = {"predicted": 0.5, "lower": (1 - prob) / 2, "upper": (1 + prob) / 2}
+    # The cohort is standardised along with its replicates, so that its rank among them is fair.
+    distance = (((together - together.mean()) / together.std()) ** 2).mean(axis=1).fillna(0)
+    columns = {name: replicates.quantile(level).to_numpy() for name, level in ends.items()}
+    return columns | {"p_value": (distance >= distance[0]).mean()}
+
+
+def _statistics(design: Design, cohort: Cohort, endings: list[str]) -> Callable[[Cohort], Curves]:
+    """What measures any replicate at the points that this cohort sets."""
+    markers = {
+        name: _MarkerStatistics(readings, cohort.visit_time)
+        for name, readings in read_markers(design, cohort).items()
+        if readings.observed.sum() >= FEWEST_BEHIND_A_POINT
+    }
+    hidden = design.model.hidden
+    exams = int((np.bincount(_exam_number(cohort)) >= FEWEST_BEHIND_A_POINT).sum())
+    late = np.sort(cohort.exit_time)[-min(FEWEST_BEHIND_A_POINT, (len(cohort) + 1) // 2)]
+    times = np.linspace(cohort.entry_time.min(), late, _INCIDENCE_TIMES + 1)[1:]
+
+    def measure(replicate: Cohort) -> Curves:
+        curves: Curves = {}
+        readings = read_markers(design, replicate)
+        for name, statistics in markers.items():
+            for check, x, values in statistics(readings[name], replicate.visit_time):
+                curves[check, name] = x, values
+        if hidden is not None and exams:
+            shares = pd.Series(replicate.exam_positive).groupby(_exam_number(replicate)).mean()
+            numbers = np.arange(exams)
+            curves["positivity", hidden] = numbers + 1, shares.reindex(numbers).to_numpy(float)
+        for name, values in _incidences(replicate, endings, times).items():
+            curves["incidence", name] = times, values
+        return curves
+
+    return measure
+
+
+def _exam_number(cohort: Cohort) -> np.ndarray:
+    """Each exam's place among its subject's appointments, from 0."""
+    subject, time = cohort.exam_subject, cohort.exam_time
+    # Exams at one time are sorted by result, so they must share a number.
+    new = (np.diff(subject, prepend=-1) != 0) | (np.diff(time, prepend=np.nan) != 0)
+    return ranks_of(np.bincount(subject[new], minlength=len(cohort)))[1][np.cumsum(new) - 1]
+
+
+def _incidences(cohort: Cohort, events: list[str], times: np.ndarray) -> dict[str, np.ndarray]:
+    found = dict.fromkeys(events, np.zeros(len(times)))
+    if events and np.isin(np.asarray(cohort.status), events).any():
+        # Once nobody is followed, the estimate stays where it is.
+        reached, back = np.unique(np.minimum(times, cohort.exit_time.max()), return_inverse=True)
+        for event, curve in observed_incidence(cohort, reached).groupby("event"):
+            if event in found:
+                found[str(event)] = curve["incidence"].to_numpy()[back]
+    return found
+
+
+class _MarkerStatistics:
+    """A marker's distribution and course, at values and times that the observed readings set."""
+
+    def __init__(self, readings: Readings, time: np.ndarray) -> None:
+        # Clipped at the tightest limits, a reading is known whether or not it was beyond its own.
+        floor = readings.upper[np.isneginf(readings.lower)].max(initial=-np.inf)
+        ceiling = readings.lower[np.isposinf(readings.upper)].min(initial=np.inf)
+        self._limits = floor, ceiling
+        values, time = self._values(readings), time[readings.observed]
+        points = np.unique(np.quantile(values, _LEVELS, method="inverted_cdf"))
+        self._points = points[points < values.max()] if points[0] < values.max() else points
+        count = int(np.clip(len(time) // (2 * FEWEST_BEHIND_A_POINT), 1, _TIME_BINS))
+        edges = np.unique(np.quantile(time, np.arange(1, count) / count, method="inverted_cdf"))
+        self._edges = edges[edges < time.max()]
+        self._times = pd.Series(time).groupby(np.searchsorted(self._edges, time)).mean()
+
+    def _values(self, readings: Readings) -> np.ndarray:
+        bounds = np.array([readings.lower, readings.upper])[:, readings.observed]
+        return np.clip(bounds, *self._limits).mean(axis=0)
+
+    def __call__(
+        self, readings: Readings, time: np.ndarray
+    ) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+        values, time = self._values(readings), time[readings.observed]
+        below = np.searchsorted(np.sort(values), self._points, "right")
+        yield "distribution", self._points, below / (len(values) or np.nan)
+        groups = pd.Series(values).groupby(np.searchsorted(self._edges, time))
+        for check, by_bin in {"trend": groups.mean(), "spread": groups.std()}.items():
+            yield check, self._times.to_numpy(), by_bin.reindex(self._times.index).to_numpy()
