@@ -154,6 +154,19 @@ def test_a_covariate_missing_at_visits_gives_the_conditional_normal():
     np.testing.assert_allclose(scored(model.at(values, cohort), cohort), exact, atol=2e-3)
 
 
+def test_a_category_missing_at_visits_is_summed_over():
+    cohort = small_cohort()
+    b = cohort.measurements["b"].mask(cohort.measurements["w"].isna())
+    cohort = cohort.with_column("measurements", "b", b)
+    marker, covariate = jm.Marker("log(y) ~ b", random="0"), jm.Covariate("1", random="0")
+    values = {("y", "Intercept"): 0, ("y", "b"): 1, ("y", "sigma"): 1, ("p(b=1)", "Intercept"): 0.5}
+    idata = jm.JointModel({"y": marker}, missing={"b": covariate}).at(values, cohort)
+    share, y = b.fillna(special.expit(0.5)), cohort.measurements["y"]
+    density = share * stats.lognorm.pdf(y, 1, scale=np.e) + (1 - share) * stats.lognorm.pdf(y, 1)
+    exact = np.bincount(cohort.visit_subject, np.log(density), 6)
+    np.testing.assert_allclose(scored(idata, cohort), exact, atol=1e-8)
+
+
 def exponential_fit(cohort, draws=2000):
     """Exact posterior draws of a constant hazard, under a flat prior on its logarithm."""
     model = jm.JointModel(events={"death": jm.Event("1", jm.Exponential())})
@@ -378,3 +391,10 @@ def test_bad_requests_are_refused():
         jm.cross_validate(model, cohort, folds=2, drws=5)
     with pytest.raises(jm.ModelError, match="not the model"):
         jm.refit_loo(jm.loo(idata, cohort), model, cohort)
+
+
+def test_all_folds_are_scored_on_one_scale():
+    cohort = small_cohort(np.arange(15.0) / 5)  # Only the first subject has a 0.
+    idata = joint(cohort, "sqrt(y)")
+    validation = jm.CrossValidation(cohort, pd.Series([0, 1] * 3), [idata, idata])
+    np.testing.assert_allclose(validation.elpd().elpd_i, jm.held_out_score(idata, cohort).elpd_i)

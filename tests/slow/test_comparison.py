@@ -38,19 +38,22 @@ def test_loo_agrees_with_exact_refits():
         found, exact = jm.loo(idata, cohort, part=part, draws=None), refits.elpd(part=part)
         errors = (found.elpd_i - exact.elpd_i).to_numpy()
         good = found.pareto_k.to_numpy() <= found.good_k
-        print(
-            part, found.elpd, exact.elpd, found.p, good.sum(), errors[good].std(), abs(errors).max()
-        )
         # Scoring subjects by a fit that saw them would be off by p.
         assert abs(errors[good].sum()) < 0.15 * found.p
         assert errors[good].std() < 0.1
 
     worst = int(found.pareto_k.argmax("subject"))
     mended = jm.refit_loo(found, model(), cohort, ids=cohort.ids[worst], workers=1, **SHORT)
-    assert mended.elpd_i[worst] == pytest.approx(exact.elpd_i[worst], abs=0.15)
+    assert mended.elpd_i[worst].item() == pytest.approx(exact.elpd_i[worst].item(), abs=0.15)
     assert mended.pareto_k[worst] == 0 != found.pareto_k[worst]
     assert mended.elpd - found.elpd == pytest.approx((mended.elpd_i - found.elpd_i)[worst].item())
     assert jm.compare({"refitted": mended, "folds": exact})["elpd_diff"].min() > -1
+
+
+def test_cross_validation_does_not_depend_on_the_workers():
+    cohort = simulate(60, 0)
+    runs = [jm.cross_validate(model(), cohort, 2, workers=k, **SHORT) for k in (1, 2)]
+    pd.testing.assert_frame_equal(*(jm.accuracy(run.score_risks(2, 5)) for run in runs))
 
 
 @pytest.mark.parametrize("seed", range(1, 6))
@@ -66,7 +69,6 @@ def test_loo_prefers_the_true_model(seed):
     table = jm.compare(fits, cohort, draws=400)
     del fits["other scale"]
     events = jm.compare(fits, cohort, part="events", draws=400)
-    print(table.round(1).to_string(), events.round(1).to_string(), sep="\n")
     assert table.index[0] == events.index[0] == "true"
 
 
@@ -77,7 +79,6 @@ def test_accuracy_on_pbc_agrees_with_jmbayes2():
         {"death": jm.Event("female + age_c + value(bili)")},
     ).fit(cohort, random_seed=1, progress=False, **SHORT)
     table = jm.accuracy(idata, cohort, landmark=5, times=8).set_index("measure")
-    print(table.to_string())
     # JMbayes2 0.6-5, in sample and with model-based weights.
     assert table.loc["auc", "n"] == 202
     assert table.loc["auc", "estimate"] == pytest.approx(0.853, abs=0.02)

@@ -162,7 +162,7 @@ def information_criteria(
         parameters.
     """
     options: Any = {"draws": draws, "samples": samples, "random_seed": random_seed}
-    return loo(idata, cohort, part=part, **options).criteria
+    return loo(idata, cohort, part=part, **options)["criteria"]
 
 
 def compare(
@@ -202,7 +202,8 @@ def compare(
     if not isinstance(fits, Mapping) or not fits:
         raise ModelError('fits must be a dict by label, as in {"linear": idata, "spline": other}.')
     outcomes = {}
-    for label, fit in fits.items():
+    results: dict[Any, Any] = dict(fits)
+    for label, fit in results.items():
         if not isinstance(fit, xr.DataTree) and hasattr(fit, "outcomes"):
             outcomes[label] = fit.outcomes
             continue
@@ -214,7 +215,6 @@ def compare(
         outcomes[label] = scored_outcomes(design, fitted, time_scale(design, cohort), part)
     require_same_outcomes(outcomes)
 
-    results: dict[Any, Any] = dict(fits)
     options: Any = {"part": part, "draws": draws, "samples": samples, "random_seed": random_seed}
     for label, fit in fits.items():
         if isinstance(fit, xr.DataTree) and cohort is not None:

@@ -78,12 +78,14 @@ def _marker(outcome: Outcome, table: Table, scale: float) -> Scored:
     assert response is not None
     readings, name = response.read(family, table), response.factor.code
     rows, log_jacobian = readings.observed, np.zeros(len(cohort))
-    exact = outcome.marker_rows(table, readings)[0]
+    exact = table.slots(np.flatnonzero(readings.lower == readings.upper))
+    needs = {
+        key: exact.get(source) if isinstance(source, str) else np.full(len(exact), source)
+        for key, source in family.columns().items()
+    }
     # A family is discrete if it accepts nothing just beside the readings.
-    beside = exact.lower + _STEP * math.pi
-    discrete = family.labels() is not None or (
-        len(exact) > 0 and not family.valid(beside, exact.columns).any()
-    )
+    accepted = family.valid(readings.lower[exact.slot] + _STEP, needs)
+    discrete = family.labels() is not None or (len(exact) > 0 and not accepted.any())
     columns = [v for v in response.variables if v in cohort.names("measurements")]
     if not (discrete or response.compares or response.column) and len(columns) == 1:
         raw = cohort.readings(columns[0])
@@ -91,13 +93,13 @@ def _marker(outcome: Outcome, table: Table, scale: float) -> Scored:
         step = _STEP * np.where(y == 0, _STEP * np.abs(y).max(initial=_STEP), np.abs(y))
         with np.errstate(all="ignore"):
             above, below = (
-                response.factor.raw(exact.frame.replace(given={columns[0]: y + shift}))
+                response.factor.raw(exact.replace(given={columns[0]: y + shift}))
                 for shift in (step, -step)
             )
             slope = (above - below) / (2 * step)
         # Otherwise the column has no density under this model, and the response itself is scored.
         if np.isfinite(slope).all() and ((slope > 0).all() or (slope < 0).all()):
-            log_jacobian = np.bincount(exact.frame.case, np.log(np.abs(slope)), len(cohort))
+            log_jacobian = np.bincount(exact.case, np.log(np.abs(slope)), len(cohort))
             readings, name = raw, columns[0]
     values = np.c_[cohort.visit_subject, cohort.visit_time / scale, readings.lower, readings.upper]
     kind = "the probabilities" if discrete else "the densities"

@@ -175,8 +175,9 @@ def _forecast(
 ) -> tuple[dict[str, np.ndarray], np.ndarray]:
     """Each event's risks, shaped (times, subjects), and the records' log-likelihoods by draw."""
     hidden, grid = at.design.model.hidden, np.tile(ends, (len(at), 1))
-    asked: Any = ("observed", []) if kind == "overall" and hidden else ("first", None)
-    question, columns = risk_question(at, grid, subjects, *asked, None)
+    # With no exams planned, what is observed of an exact event is its overall incidence.
+    asked, exams = ("observed", ()) if kind == "overall" and hidden else ("first", None)
+    question, columns = risk_question(at, grid, subjects, asked, exams, None)
     risks = np.empty((len(question.events) + 1, len(ends), len(subjects)))
     log_likelihood = np.empty((len(sampling.draws), len(subjects)))
     for part in sampling.run(at, subjects, question) if len(subjects) else ():

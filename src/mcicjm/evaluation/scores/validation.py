@@ -22,7 +22,7 @@ from mcicjm.errors import ConvergenceWarning, DataError, InputError, ModelError,
 from mcicjm.evaluation.runner import check_fit_options, run_many
 from mcicjm.evaluation.scores.comparison import standard_error
 from mcicjm.evaluation.scores.marginal import Marginal
-from mcicjm.evaluation.scores.outcomes import Part, require_same_outcomes, scored_outcomes
+from mcicjm.evaluation.scores.outcomes import Part, Scored, require_same_outcomes, scored_outcomes
 from mcicjm.evaluation.scores.risks import NOBODY, Kind, risks_table, score_exams
 from mcicjm.fits.format import SUBJECTS, design_of, id_coordinate
 from mcicjm.model import JointModel
@@ -31,14 +31,18 @@ if TYPE_CHECKING:
     from arviz_stats.utils import ELPDData
 
 
-def _log_mean(marginal: Marginal) -> np.ndarray:
-    return special.logsumexp(marginal.values, axis=0, b=1 / len(marginal.values))
+def _log_mean(marginal: Marginal, whole: list[Scored], rows: Any = slice(None)) -> np.ndarray:
+    """The scores of these rows of a cohort whose outcomes are ``whole``."""
+    # Whether a transform has a Jacobian depends on the readings, so the whole cohort decides.
+    pairs = zip(whole, marginal.outcomes, strict=True)
+    shift = sum(scored.log_jacobian[rows] - own.log_jacobian for scored, own in pairs)
+    return special.logsumexp(marginal.values, axis=0, b=1 / len(marginal.values)) + shift
 
 
 def _elpd(pointwise: np.ndarray, cohort: Cohort, draws: int, folds: int, outcomes: Any) -> Any:
     from arviz_stats.utils import ELPDDataLOOKFold
 
-    result = ELPDDataLOOKFold(
+    result: Any = ELPDDataLOOKFold(
         elpd=float(pointwise.sum()),
         se=standard_error(pointwise),
         p=np.nan,
@@ -46,7 +50,7 @@ def _elpd(pointwise: np.ndarray, cohort: Cohort, draws: int, folds: int, outcome
         n_data_points=len(cohort),
         scale="log",
         warning=False,
-        good_k=None,
+        good_k=np.nan,
         elpd_i=xr.DataArray(pointwise, {"subject": id_coordinate(cohort.ids)}),
         n_folds=folds,
     )
@@ -70,7 +74,8 @@ def held_out_score(
     ``elpd_i``, as ArviZ gives them for one fold of a cross-validation.
     """
     marginal = Marginal.of(idata, cohort, part, draws, samples, random_seed)
-    return _elpd(_log_mean(marginal), cohort, len(marginal.values), 1, marginal.outcomes)
+    pointwise = _log_mean(marginal, marginal.outcomes)
+    return _elpd(pointwise, cohort, len(marginal.values), 1, marginal.outcomes)
 
 
 def _fit_without(
@@ -111,7 +116,7 @@ def _learn(model: JointModel, cohort: Cohort) -> tuple[Design, Cohort]:
 
 
 def refit_loo(
-    result: ELPDData,
+    result: Any,
     model: JointModel,
     cohort: Cohort,
     *,
@@ -158,7 +163,7 @@ def refit_loo(
     new = copy.deepcopy(result)
     for k, fit in zip(chosen, fits, strict=True):
         marginal = Marginal.of(fit, cohort.take(k), result.part, None, None, random_seed)
-        new.elpd_i[k], new.pareto_k[k] = _log_mean(marginal)[0], 0.0
+        new.elpd_i[k], new.pareto_k[k] = _log_mean(marginal, outcomes, k)[0], 0.0
     new.elpd, new.se = float(new.elpd_i.sum()), standard_error(new.elpd_i)
     new.p, new.warning = result.p + result.elpd - new.elpd, bool((new.pareto_k > new.good_k).any())
     new.criteria.loc["looic"] = [-2 * new.elpd, 2 * new.se, new.p]
@@ -203,7 +208,8 @@ class CrossValidation:
         pointwise = np.empty(len(self.cohort))
         for fold, (fit, own) in enumerate(self._held_out()):
             marginal = Marginal.of(fit, own, part, draws, samples, random_seed)
-            pointwise[self.folds == fold] = _log_mean(marginal)
+            rows = np.flatnonzero(self.folds == fold)
+            pointwise[rows] = _log_mean(marginal, outcomes, rows)
         return _elpd(pointwise, self.cohort, len(marginal.values), len(self.fits), outcomes)
 
     def score_risks(
@@ -220,8 +226,11 @@ class CrossValidation:
         random_seed: int | None = 0,
     ) -> pd.DataFrame:
         """The table of ``score_risks``, with a column ``fold``."""
-        asked = (landmark, times, horizons, kind, visits, weights, (draws, samples, random_seed))
-        table = _pooled([risks_table(*held, *asked, skip_empty=True) for held in self._held_out()])
+        options = draws, samples, random_seed
+        asked = landmark, times, horizons, kind, visits, weights, options
+        table = _pooled(
+            [risks_table(fit, own, *asked, skip_empty=True) for fit, own in self._held_out()]
+        )
         if table.empty or table["landmark"].nunique() < len(np.unique(landmark)):
             raise DataError(NOBODY)
         return table
