@@ -19,6 +19,7 @@ from mcicjm.design.endpoints import guard
 from mcicjm.design.model import parse_formulas
 from mcicjm.design.outline import outline
 from mcicjm.design.parameters import PriorPlan, prior_frame
+from mcicjm.design.separation import warn_of_separation
 from mcicjm.errors import ModelError, Problems, suggest
 from mcicjm.fits.chosen import fit_at
 from mcicjm.spec import Description
@@ -91,6 +92,7 @@ class JointModel(Description):
         problems.raise_any()
         for response in design.responses.values():
             response.warn_of_piles(design.markers[response.marker].family, cohort)
+        warn_of_separation(arrays)
         return arrays, plan
 
     def prior_table(self, cohort: Cohort) -> pd.DataFrame:
@@ -148,7 +150,7 @@ class JointModel(Description):
         ConvergenceWarning
             Naming the parameters that have not converged, and the remedy.
         DataWarning
-            If a rule on a marker's readings nearly reproduces an event.
+            If a rule on a marker's readings nearly reproduces an event, or a group has no events.
 
         Raises
         ------

@@ -151,3 +151,40 @@ def test_correlations_are_lkj_within_blocks():
     expected = (block[:, None] == block) / (2 + np.where(block, 2, 4))
     np.fill_diagonal(expected, 1)
     assert_allclose(np.mean((roots @ roots.mT) ** 2, axis=0), expected, rtol=0.07)
+
+
+@pytest.mark.parametrize(
+    "addition",
+    [
+        lambda built: pm.Normal("past_the_end", built["y_coef"][2], 1, observed=0.3),
+        lambda built: pm.Potential("past_the_end", built["y_coef"][2]),
+        lambda built: pm.Normal("too_few", built["random_effects"][:, 0], 1, observed=np.zeros(7)),
+    ],
+)
+def test_slips_in_extend_are_refused(mixed, addition):
+    with pytest.raises(jm.ModelError, match="extend= added cannot be evaluated"):
+        mixed[0].fit(mixed[1], extend=addition, progress=False)
+
+
+def test_vague_prior_and_added_variable_by_subject(mixed, tmp_path):
+    """Gamma(0.001, 0.001) is nearly flat in log(sigma), with its median near 1e-300."""
+    model, cohort, *_ = mixed
+    priors = {**model.priors, ("y", "sigma"): jm.Prior("Gamma", alpha=0.001, beta=0.001)}
+    fit = jm.JointModel(model.markers, priors=priors).fit(
+        cohort,
+        random_seed=1,
+        progress=False,
+        extend=lambda built: pm.Normal("copy", built["random_effects"][:, 0], 1),
+    )
+    visits = cohort.measurements
+    design = np.c_[np.ones(45), visits.time, np.eye(11)[visits.id]] * np.r_[2.0, 2.0, [0.9] * 11]
+    sigma = np.geomspace(0.15, 1.2, 200)
+    covariances = design @ design.T + sigma[:, None, None] ** 2 * np.eye(45)
+    weights = special.softmax(
+        [stats.multivariate_normal(cov=c).logpdf(visits.y) for c in covariances]
+    )
+    mean = weights @ sigma
+    assert_agrees(fit.posterior.y_sigma, mean, np.sqrt(weights @ (sigma - mean) ** 2))
+    jm.save(fit, tmp_path / "shared.nc", subjects=False)
+    assert "copy" in fit.posterior
+    assert "copy" not in jm.load(tmp_path / "shared.nc").posterior

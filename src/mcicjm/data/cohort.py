@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, Self
 
@@ -16,7 +17,7 @@ from mcicjm.data.dates import Dates, records_from_dates
 from mcicjm.data.intervals import records_from_intervals
 from mcicjm.data.limits import Readings
 from mcicjm.data.outcomes import CENSORED, event_name, read_status
-from mcicjm.data.records import Records
+from mcicjm.data.records import Records, Roles
 from mcicjm.data.tables import id_key
 from mcicjm.data.times import unit_name
 from mcicjm.data.variables import find_variable
@@ -262,6 +263,11 @@ class Cohort:
         return self._records.unit
 
     @property
+    def roles(self) -> Roles:
+        """The names of the columns that have a fixed meaning."""
+        return self._records.roles
+
+    @property
     def id_name(self) -> str:
         """The name of the id column."""
         return self._records.roles.id
@@ -367,6 +373,12 @@ class Cohort:
     def until(self, landmark: ArrayLike) -> Self:
         """What was known at a time, one for all or one each. Those still followed are censored."""
         return self._of(self._records.until(self._per_subject("landmark", landmark)))
+
+    def keeping(self, *, visits: Any = slice(None), exams: Any = slice(None)) -> Self:
+        """The same subjects and outcomes, with only the visits and exams that masks select."""
+        records = self._records
+        visits, exams = records.visits.take(visits), records.exams.take(exams)
+        return self._of(dataclasses.replace(records, visits=visits, exams=exams))
 
     def stop_at_first_positive(self, event: str) -> Self:
         """End each record at its first positive exam, with `event` as the status."""

@@ -28,10 +28,13 @@ def save(idata: xr.DataTree, path: str | os.PathLike[str], *, subjects: bool = T
     design_of(idata)
     groups = {node.path: node.to_dataset() for node in idata.subtree}
     if not subjects:
-        groups.pop(f"/{SUBJECTS}", None)
-        groups = {
-            name: group.drop_dims("subject", errors="ignore") for name, group in groups.items()
-        }
+        count = groups.pop(f"/{SUBJECTS}", xr.Dataset()).sizes.get("subject")
+        for name, group in groups.items():
+            # A variable from extend= may run over the subjects without saying so.
+            unnamed = [
+                dim for dim, size in group.sizes.items() if "_dim_" in str(dim) and size == count
+            ]
+            groups[name] = group.drop_dims(["subject", *unnamed], errors="ignore")
         groups = {name: group for name, group in groups.items() if group.data_vars}
     target = Path(path).expanduser().resolve()
     if not target.parent.is_dir():

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pymc as pm
+import pytensor.tensor as pt
 from pymc.initial_point import make_initial_point_expression
 
 from mcicjm.errors import DataError, ModelError, first_few
@@ -30,25 +31,49 @@ class Prefit:
         self.posterior, model = posterior, posterior.model
         own = [item.variable for item in posterior.coordinates]
         self.extra = [rv for rv in model.free_RVs if rv not in (*own, *posterior.local)]
-        if discrete := [rv.name for rv in self.extra if not rv.dtype.startswith("float")]:
-            raise ModelError(f"NUTS cannot sample the discrete {first_few(discrete)}. Sum it out.")
-        start, self._sizes, self._free = self._starting_values()
-        self._start = np.concatenate([np.ravel(value) for value in start])
-        shapes = [value.shape for value in start]
-        shapes += [
-            tuple(len(model.coords[d]) for d in model.named_vars_to_dims[rv.name])
-            for rv in posterior.local
-        ]
+        if other := [rv.name for rv in self.extra if rv.dtype != "float64"]:
+            raise ModelError(
+                f"NUTS needs float64 variables, unlike {first_few(other)}. Sum out discrete ones."
+            )
         self.variables = [*own, *self.extra, *posterior.local]
+        try:
+            start, self._sizes, self._free = self._starting_values()
+            self._try_additions(start)
+        except (IndexError, ValueError, AssertionError) as error:
+            raise ModelError(
+                f"What extend= added cannot be evaluated: {str(error).splitlines()[0]}. Check its "
+                "shapes and positions, which count from 0."
+            ) from error
+        shapes = [value.shape for value in start]
+        self._start = np.concatenate([np.ravel(v) for v in start[: len(own) + len(self.extra)]])
         self.density = LogDensity(model, self.variables, shapes, len(self._start))
         outputs = [posterior.parameters, posterior.effects, *posterior.noise.values()]
         self._state = interpret(self.density.values, posterior.as_values(outputs))
+
+    def _try_additions(self, start: list[np.ndarray]) -> None:
+        """Run them as written: once rewritten, an index out of range can land on another value."""
+        posterior, model = self.posterior, self.posterior.model
+        added = [v for name, v in model.named_vars.items() if name not in posterior.own_names]
+        parts = [v for v in added if v in (*model.potentials, *model.deterministics)]
+        random = [v for v in added if v in model.basic_RVs]
+        parts += [
+            parameter
+            for v in random
+            for parameter in v.owner.inputs
+            if isinstance(parameter.type, pt.TensorType)
+        ]
+        if added:
+            tensors = [
+                *posterior.as_values(parts),
+                *(model.logp(random, sum=False) if random else []),
+            ]
+            interpret([model.rvs_to_values[v] for v in self.variables], tensors)(*start)
 
     def _starting_values(self) -> tuple[list[np.ndarray], np.ndarray, np.ndarray]:
         model, items = self.posterior.model, self.posterior.coordinates
         strategies = model.rvs_to_initial_values | {item.variable: item.start for item in items}
         shifted = strategies | {item.variable: item.start + item.size / 100 for item in items}
-        variables = [item.variable for item in items] + self.extra
+        variables = self.variables
         expressions = [
             make_initial_point_expression(
                 free_rvs=variables,

@@ -129,6 +129,19 @@ def _check_informative(plan: PriorPlan, design: Design, draws: dict[Prior, np.nd
         )
 
 
+def _start_and_size(source: Source, draws: dict[Prior, np.ndarray]) -> tuple[float, float]:
+    """The default prior knows the data's scale, so it decides unless the user's rules that out.
+
+    A vague prior such as Gamma(0.01, 0.01) has its median and quartiles in absurd places.
+    """
+    given, usual = draws[source.unknown.prior], draws[source.default or source.unknown.prior]
+    lowest, low, high, highest = np.quantile(given, [0.001, 0.05, 0.95, 0.999], method="nearest")
+    below, start, above = np.quantile(usual, [0.3, 0.5, 0.7], method="nearest")
+    if not lowest < start < highest:
+        start = np.clip(start, low, high)
+    return start, min(above - below, (highest - lowest) / 6)
+
+
 def add_parameters(plan: PriorPlan, design: Design) -> tuple[Tensor, list[Coordinates]]:
     """Add a vector of free variables per kind of distribution. Returns the parameter vector."""
     draws = check_plan(plan, design)
@@ -141,12 +154,7 @@ def add_parameters(plan: PriorPlan, design: Design) -> tuple[Tensor, list[Coordi
     for kind, sources in groups.items():
         name = "prior_" + "_".join(kind)
         pm.modelcontext(None).add_coord(f"{name}_of", [": ".join(source.key) for source in sources])
-        given = [draws[source.unknown.prior] for source in sources]
-        usual = [draws[source.default or source.unknown.prior] for source in sources]
-        start = np.clip(np.median(usual, axis=1), *np.quantile(given, [0.05, 0.95], axis=1))
-        size = np.minimum(
-            *(np.ptp(np.quantile(d, [0.3, 0.7], axis=1), axis=0) for d in (given, usual))
-        )
+        start, size = np.array([_start_and_size(source, draws) for source in sources]).T
         options = {
             key: np.array([s.unknown.prior.parameters[key] for s in sources], float)
             for key in kind[1:]

@@ -16,6 +16,7 @@ from pytensor.tensor import TensorVariable as Tensor
 
 from mcicjm.design import Arrays
 from mcicjm.design.outcomes import Outcome, Rows
+from mcicjm.errors import ModelError
 from mcicjm.likelihood import kernels
 
 type Store = Callable[[str, np.ndarray], Any]
@@ -80,6 +81,10 @@ class Graph:
     def __init__(
         self, arrays: Arrays, parameters: Tensor, noise: Mapping[str, Tensor], store: Store = shared
     ) -> None:
+        if pytensor.config.floatX != "float64":
+            raise ModelError(
+                "The likelihood needs double precision: set PyTensor's floatX=float64."
+            )
         self.arrays, self.design, self.parameters = arrays, arrays.design, parameters
         self._store, self._stored = store, dict[str, Tensor]()
         self.covariates = self.data("covariates", arrays.covariates)

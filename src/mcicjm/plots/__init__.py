@@ -1,20 +1,31 @@
 """Plots. Each takes ``ax=`` and returns it, and matplotlib is imported only when one is drawn."""
 
 from mcicjm.plots.accuracy import calibration, roc
+from mcicjm.plots.checks import event_residuals, marker_residuals, predictive_check
 from mcicjm.plots.cohort import exams, incidence, trajectories
 from mcicjm.plots.fits import baseline_hazard, fitted_trajectories, forest, mean_trajectory
 from mcicjm.plots.prediction import frontier, patient
+from mcicjm.plots.studies import study_baselines, study_coverage, study_estimates
+from mcicjm.plots.sweeps import sensitivity_check, sweep
 
 __all__ = [
     "baseline_hazard",
     "calibration",
+    "event_residuals",
     "exams",
     "fitted_trajectories",
     "forest",
     "frontier",
     "incidence",
+    "marker_residuals",
     "mean_trajectory",
     "patient",
+    "predictive_check",
     "roc",
+    "sensitivity_check",
+    "study_baselines",
+    "study_coverage",
+    "study_estimates",
+    "sweep",
     "trajectories",
 ]

@@ -9,9 +9,9 @@ import pandas as pd
 import xarray as xr
 from scipy import special
 
-from mcicjm import evaluation
 from mcicjm.data import Cohort
 from mcicjm.errors import DataError, ModelError, suggest
+from mcicjm.evaluation import studies
 from mcicjm.fits import design_of
 from mcicjm.plots.drawing import GREY, axes, band, colour, legend, plain, time_label
 from mcicjm.plots.panels import Panels, one_of, panels, require
@@ -88,7 +88,7 @@ def marker_residuals(
     if against not in (valid := ("time", "fitted", "normal")):
         raise ModelError(f"There is no plot against {against!r}. {suggest(against, valid)}")
     marker = one_of("marker", marker, design.markers)
-    table = evaluation.marker_residuals(idata, cohort, marker=marker, random_seed=random_seed)
+    table = studies.marker_residuals(idata, cohort, marker=marker, random_seed=random_seed)
     ax, residual = axes(ax), table["quantile_residual"]
     if against == "normal":
         ax.axline((0, 0), slope=1, color=GREY, linewidth=0.8)
@@ -118,7 +118,7 @@ def event_residuals(
     of groups leave zero by more than their bars of two standard errors, the hazard lacks a term.
     """
     event = one_of("event", event, design_of(idata).hazards)
-    table = evaluation.event_residuals(idata, cohort, event=event)
+    table = studies.event_residuals(idata, cohort, event=event)
     where, values = cohort.variable(against)
     if where != "subjects":
         raise DataError(f"{against!r} changes between visits. Give a baseline covariate.")

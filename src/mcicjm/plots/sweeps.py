@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from mcicjm.errors import ModelError
-from mcicjm.evaluation import SensitivityCheck, Sweep
+from mcicjm.evaluation.studies import SensitivityCheck, Sweep
 from mcicjm.fits import design_of
 from mcicjm.plots.drawing import GREY, axes, colour, dashes, legend, plain
 from mcicjm.plots.fits import baseline_hazard

@@ -54,7 +54,7 @@ class Entrants:
                     f"The cohort is in {subjects.unit}, but the fit is in {unit}. Convert it with "
                     f"cohort.in_unit({unit!r}), and give the schedules in {unit} too."
                 )
-            roles, unit = subjects._records.roles, unit or subjects.unit
+            roles, unit = subjects.roles, unit or subjects.unit
             subjects = _baseline_table(design, subjects)
         elif isinstance(subjects, pd.DataFrame) and not _has(subjects, roles.id):
             subjects = subjects.assign(**{roles.id: np.arange(1, len(subjects) + 1)})

@@ -38,7 +38,7 @@ class Prior(Spec):
         self.require(all(map(is_number, self.parameters.values())), "parameters", "finite numbers")
 
     def __repr__(self) -> str:
-        shown = ", ".join(f"{name}={value:.4g}" for name, value in self.parameters.items())
+        shown = ", ".join(f"{name}={value:.6g}" for name, value in self.parameters.items())
         return f"{self.distribution}({shown})"
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from typing import Any, Literal
 
 import numpy as np
@@ -196,10 +195,11 @@ def _predict(
     design, whole, scores = at.design, at.design.conform(cohort), []
     exact = list(design.hazards.keys() - {design.model.hidden})
     for end in ends:
-        records = whole.until(end * at.scale)._records
+        records = whole.until(end * at.scale)
         # The prediction is made without the readings that came after the landmark.
-        visits = records.visits.up_to(at.known.exit_time)
-        longer = Cohort._of(dataclasses.replace(records, visits=visits))
+        longer = records.keeping(
+            visits=records.visit_time <= at.known.exit_time[records.visit_subject]
+        )
         ratios = integrate(design, longer, sampling) - before
         per_unit = np.isin(np.asarray(longer.status), exact) * np.log(at.scale)
         scores.append(special.logsumexp(ratios, axis=0, b=1 / len(ratios)) + per_unit)
@@ -297,9 +297,8 @@ def score_exams(
         raise DataError("The cohort has no exams to score.")
     # Each exam gets its own copy of the subject. Those at the same time are left out of it, since
     # they are sorted by result.
-    records = fitted.take(subject).until(time).with_outcome(time, CENSORED)._records
-    earlier = records.exams.take(records.exams.time < time[records.exams.subject])
-    before = Cohort._of(dataclasses.replace(records, exams=earlier))
+    records = fitted.take(subject).until(time).with_outcome(time, CENSORED)
+    before = records.keeping(exams=records.exam_time < time[records.exam_subject])
 
     options = (event.sensitivity, event.specificity)
     kinds = {by.column: fitted.column("exams", by.column) for by in options if isinstance(by, By)}

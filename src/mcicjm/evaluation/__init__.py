@@ -1,0 +1,1 @@
+"""Judging a model: comparison, accuracy, checks and simulation studies."""
