@@ -206,3 +206,13 @@ def test_competing_events_end_follow_up_in_the_right_shares():
     counts = cohort.subjects.status.value_counts()[["a", "b", "censored"]]
     expected = 5000 * np.array([(1 - none) * 2 / 3, (1 - none) / 3, none])
     assert stats.chisquare(counts, expected).pvalue > 0.01
+
+
+def test_absurd_hazards_end_at_once_and_in_the_right_order():
+    subjects = pd.DataFrame({"id": range(400), "time": 5.0})
+    model = jm.JointModel(events={name: jm.Event("1", jm.Exponential()) for name in "ab"})
+    values = {("a", "log_rate"): 300.0, ("b", "log_rate"): 300 + np.log(3)}
+    fit = model.at(values, jm.Cohort(subjects))
+    cohort, truth = jm.simulate(fit, subjects, censoring=5, random_seed=0)
+    assert (truth["a"] * np.exp(300)).mean() == pytest.approx(1, abs=0.15)
+    assert (cohort.status == "b").mean() == pytest.approx(0.75, abs=0.07)

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from mcicjm.errors import ModelError, suggest
-from mcicjm.evaluation import Study
+from mcicjm.evaluation.studies import Study
 from mcicjm.plots.drawing import GREY, axes, colour, legend, plain, time_label
 from mcicjm.plots.panels import Panels, one_of, panels, require
 

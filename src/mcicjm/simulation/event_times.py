@@ -26,7 +26,9 @@ if TYPE_CHECKING:
 ORDER = 15
 TOLERANCE = 1e-7  # on one panel's integral, relative to the cumulative hazard at the event
 MOST_ROUNDS = 100
+SHORTEST = 1e-11  # panel that is still split, as a share of the case's follow-up
 PANELS_AT_ONCE = 20_000
+MOST_PANELS = 25 * PANELS_AT_ONCE  # after splitting
 # An event comes at once under such a hazard, and sums of it do not overflow.
 LARGEST_LOG_HAZARD = 500.0
 
@@ -85,17 +87,22 @@ class CumulativeHazard:
         place = np.zeros(len(panel))
         for step in 0.5 ** np.arange(1, 41):
             place += np.where(chebyshev.chebval(place, series, tensor=False) < rest, step, -step)
+        share = (place + 1) / 2
+        # Bisection cannot tell apart the times under huge hazards, yet they decide which is first.
+        slope = 2 * chebyshev.chebval(-1, chebyshev.chebder(series))
+        np.divide(rest, slope, out=share, where=(share < 1e-9) & (slope > 1e8 * rest))
         time = np.full(len(level), np.inf)
         low, high = self.low[panel], self.high[panel]
-        time[reached] = (low + (high - low) * (place + 1) / 2) ** self.warp
+        time[reached] = (low + (high - low) * share) ** self.warp
         return time
 
     def rough_panels(self, level: np.ndarray, time: np.ndarray) -> np.ndarray:
         """The panels whose error could move ``time``, the inverse at ``level``."""
-        case, lower, upper, _ = self.curves
+        case, lower = self.curves.case, self.curves.lower
         doubt = 100 * np.add.reduceat(self.error, self.starts[:-1])
         matters = (level < self.total + doubt)[case] & (lower <= time[case])
-        return matters & (self.error > TOLERANCE * level[case]) & (upper - lower > 1e-11 * upper)
+        wide = self.high - self.low > SHORTEST * self.high[self.starts[1:] - 1][case]
+        return matters & (self.error > TOLERANCE * level[case]) & wide
 
 
 @cache
@@ -194,9 +201,12 @@ def _invert(
             rough |= cumulative.rough_panels(level, times[name]) & (level > 0)[curves.case]
         if not rough.any():
             return times
+        unsettled = curves.case[rough]
+        if len(rough) + 8 * len(unsettled) > MOST_PANELS:
+            break
         finer, _ = _evaluate(evaluator, point, Segments(*curves.take(rough)[:3]), splits=3)
         curves = curves.replacing(rough, finer)
     raise ModelError(
-        f"The cumulative hazard of id {first_few(cohort.ids[finer.case])} could not be inverted: "
+        f"The cumulative hazard of id {first_few(cohort.ids[unsettled])} could not be inverted: "
         "the hazard is too irregular. Check the parameters for extreme values."
     )

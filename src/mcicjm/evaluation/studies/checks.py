@@ -90,9 +90,12 @@ def predictive_check(
         try:
             replicates.append(measure(replicator(k % len(vectors), rng)))
         except InputError as error:
-            failures.append(error)
-    if len(replicates) < FEWEST_DRAWS / 2:
-        raise failures[0]
+            # Only the words are kept: a traceback would hold on to the whole simulation.
+            failures.append(str(error))
+            if len(failures) > max(len(replicates), FEWEST_DRAWS / 2):
+                break
+    if len(failures) > len(replicates):
+        raise ModelError(f"Most draws give no cohort. The first: {failures[0]}")
     if failures:
         warnings.warn(
             f"{len(failures)} of {count} draws give no cohort and are left out, so the intervals "

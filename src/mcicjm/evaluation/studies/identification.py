@@ -148,7 +148,8 @@ def _flexible_model(idata: xr.DataTree, cohort: Cohort, baseline: Baseline | Non
     options = {f.name: getattr(design.model, f.name) for f in dataclasses.fields(Description)}
     baseline = baseline or PiecewiseConstant(_exam_cuts(cohort.exam_time))
     event = dataclasses.replace(design.model.events[hidden], baseline=baseline)
-    model = JointModel(**options | {"events": {**options["events"], hidden: event}, "priors": {}})
+    events = {**design.model.events, hidden: event}
+    model = dataclasses.replace(JointModel(**options), events=events, priors={})
     # The user's priors on the first baseline have nothing to apply to.
     kept, gone = model.prior_table(cohort).index, design.hazards[hidden].baseline.names()
     priors = {

@@ -1,0 +1,181 @@
+"""Simulation studies, and the runner under them. These tests fit the smallest kind of model."""
+
+import json
+import subprocess
+import sys
+import warnings
+from dataclasses import replace
+
+import joblib
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+import pytest
+import small_study
+from small_study import MODELS, TRUTH, run, simulate
+
+import mcicjm as jm
+from mcicjm.design import Design
+from mcicjm.evaluation.runner import _divide, run_many
+from mcicjm.evaluation.studies.simulations import _true_values
+from mcicjm.plots import studies as plots
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("study")
+
+
+@pytest.fixture(scope="module")
+def study(folder):
+    return run(folder=folder)
+
+
+def assert_same(one, other):
+    for table in (jm.Study.summary, jm.Study.baseline_summary):
+        pd.testing.assert_frame_equal(table(one), table(other), check_exact=True)
+    pd.testing.assert_frame_equal(*(s.fits.drop(columns="cpu_seconds") for s in (one, other)))
+
+
+@pytest.mark.parametrize("processors", [1, 2, 7, 64])
+def test_workers_times_chains_never_exceed_the_processors(monkeypatch, processors):
+    monkeypatch.setattr(joblib, "cpu_count", lambda: processors)
+    for items in (1, 3, 100):
+        for asked in [(None, None), (None, 4), (2, None), (100, 100)]:
+            workers, cores = _divide(items, *asked)
+            assert 1 <= workers * cores <= processors
+    assert _divide(100, None, None) == (processors, 1)
+    assert _divide(1, None, None) == (1, processors)
+    with joblib.parallel_config(n_jobs=1):
+        assert _divide(100, None, None) == (1, processors)
+
+
+def test_results_keep_their_order_and_warnings_reach_the_caller_once():
+    def task(item, cores, progress, draws):
+        warnings.warn("careful", jm.ConvergenceWarning, stacklevel=1)
+        return item * draws
+
+    with joblib.parallel_config("threading"), pytest.warns(jm.ConvergenceWarning) as heard:
+        assert run_many(task, range(5), workers=2, draws=2) == [0, 2, 4, 6, 8]
+    assert len(heard) == 1
+
+
+def test_the_summary_is_that_of_the_estimates(study):
+    rows = study.estimates.query("model == 'shrunk' and term == 'x'")
+    error, found = rows["estimate"].to_numpy() - 0.7, study.summary().loc["shrunk", "death", "x"]
+    assert found["bias"] == pytest.approx(error.mean())
+    assert found["bias_se"] == pytest.approx(error.std(ddof=1) / np.sqrt(3))
+    assert found["mse"] == pytest.approx((error**2).mean())
+    assert found["relative_bias"] == pytest.approx(error.mean() / 0.7)
+    assert (found["fits"], found["coverage"]) == (3, 0)
+    assert abs(study.summary().loc["right", "death", "x"]["bias"]) < 0.25
+    hazards = study.baseline_summary().loc["right"]
+    assert hazards["truth"].to_numpy() == pytest.approx(np.exp(-1))
+    level = study.summary().loc["right", "death", "log_rate"]
+    assert hazards["bias"].to_numpy() == pytest.approx(level["bias"], abs=0.02)
+    assert "shrunk" in repr(study)
+
+
+def test_a_dask_cluster_gives_the_same_tables(study):
+    distributed = pytest.importorskip("distributed")
+    options = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
+    with (
+        distributed.LocalCluster(n_workers=2, processes=True, **options) as cluster,
+        distributed.Client(cluster) as client,
+        distributed.get_task_stream(client) as stream,
+        joblib.parallel_config(backend="dask"),
+    ):
+        remote = run(workers=None)
+    assert len({task["worker"] for task in stream.data}) == 2
+    assert_same(remote, study)
+
+
+def test_a_study_killed_halfway_resumes_to_the_same_tables(study, tmp_path):
+    killed = subprocess.run([sys.executable, small_study.__file__, tmp_path], check=False)
+    assert killed.returncode == 9
+    before = jm.load_study(tmp_path).fits
+    resumed = run(folder=tmp_path)
+    assert len(before) == 3
+    assert list(resumed.fits["cpu_seconds"][:3]) == list(before["cpu_seconds"])
+    assert_same(resumed, study)
+
+
+@pytest.mark.parametrize(
+    ("differs", "change"),
+    [
+        ("random_seed", {"random_seed": 1}),
+        ("fit_options", {"draws": 301}),
+        ("models", {"models": dict(reversed(MODELS.items()))}),
+        ("cohorts", {"simulate": lambda random_seed: simulate(random_seed).take(range(79))}),
+        ("times", {"times": [1]}),
+    ],
+)
+def test_another_study_may_not_use_the_folder(study, folder, differs, change):
+    with pytest.raises(jm.ModelError, match=f"another study.*{differs}"):
+        run(folder=folder, **change)
+
+
+def test_fewer_replicates_are_read_without_fitting(study, folder):
+    pd.testing.assert_frame_equal(run(2, folder=folder).fits, study.fits[:4])
+
+
+def test_failed_fits_are_counted_and_left_out(study, folder, tmp_path):
+    def first_has_no_events(random_seed):
+        cohort = simulate(random_seed)
+        is_first = (cohort.exit_time == simulate(np.random.default_rng([0, 0, 0])).exit_time).all()
+        return cohort.with_outcome(cohort.exit_time, "censored") if is_first else cohort
+
+    with pytest.warns(jm.ConvergenceWarning, match="2 of 4 fits failed"):
+        found = run(2, first_has_no_events)
+    assert list(found.counts()["error"]) == [1, 1]
+    assert (found.summary()["fits"] == 1).all()
+    strict = jm.load_study(folder, max_r_hat=study.fits["r_hat"].nlargest(2).mean())
+    assert strict.counts()["unconverged"].sum() == 1
+    assert strict.summary()["fits"].sum() == 2 * 5
+    (tmp_path / "study.json").write_text((folder / "study.json").read_text())
+    assert jm.load_study(tmp_path).summary().empty
+
+
+def test_mistakes_are_refused_before_any_fit(tmp_path):
+    (tmp_path / "study.json").write_text(json.dumps([]))
+    misspelt = {"m": jm.JointModel(events={"death": jm.Event("z")})}
+    for message, options in {
+        "holds no simulation study": {"folder": tmp_path},
+        "no option 'drawz'": {"drawz": 5},
+        "same cohort": {"simulate": lambda random_seed: simulate(np.random.default_rng(0))},
+        "Model 'm'": {"models": misspelt},
+        "random_seed must": {"random_seed": None},
+    }.items():
+        with pytest.raises((jm.ModelError, jm.DataError), match=message):
+            run(**options)
+
+
+def test_parameters_that_change_their_meaning_have_no_truth():
+    def model(baseline):
+        return jm.JointModel(events={"death": jm.Event("x", baseline)})
+
+    cohort = simulate(np.random.default_rng(0))
+    weibull = _true_values(Design.learn(model(jm.Weibull()), cohort)[0], TRUTH)
+    assert weibull == {("death", "x"): 0.7}
+
+    cohorts = [jm.datasets.simulate_surveillance(30, random_seed=k).cohort for k in (0, 1)]
+    fixed = jm.datasets.surveillance_model(jm.Prior("Uniform", lower=0.5, upper=0.9))
+    design = Design.learn(fixed, cohorts[0])[0]
+    values = _true_values(design, jm.datasets.surveillance_truth())
+    assert {p.key for p in design.layout.parameters} <= values.keys()
+    assert values["progression", "sensitivity"] == 0.75
+    learnt = replace(fixed, markers={"psa": jm.Marker("log2_psa ~ ns(time, df=2) + age_c")})
+    design = Design.learn(learnt, cohorts[0])[0]
+    truth = learnt.at({p.key: 0.6 for p in design.layout.parameters}, cohorts[1])
+    scored = {term for name, term in _true_values(design, truth) if name == "psa"}
+    assert scored == {"age_c", "sigma"}
+
+
+def test_plots(study):
+    ax = plots.study_coverage(study, terms=[("death", "x")])
+    assert list(ax.lines[-1].get_ydata()) == [0]
+    for measure in ("bias", "relative_bias", "width"):
+        assert len(plots.study_estimates(study, measure).patches) == 2 * 2
+        boxes = plots.study_baselines(study, measure).patches
+        assert len(boxes) == 2 * study.hazards["time"].nunique()
+    plt.close("all")
