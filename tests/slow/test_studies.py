@@ -59,5 +59,5 @@ def test_only_the_design_of_the_study_identifies_the_sensitivity(exams, words):
     cohort, _ = screened(1500, exams, 0.0)
     options = {"draws": 400, "chains": 2, "target_accept": 0.9, "random_seed": 1, "progress": False}
     found = jm.check_sensitivity(model(PRIOR).fit(cohort, **options), cohort, **options)
-    assert found.table.loc[("sensitivity", "posterior"), "sd_ratio"] < 0.5
+    assert "The fit taught" in found.verdicts["sensitivity"]
     assert words in found.verdicts["sensitivity"]
