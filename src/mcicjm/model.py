@@ -204,6 +204,26 @@ class JointModel(Description):
 
         return fitting.build(arrays, plan)
 
+    def sample_prior(
+        self,
+        cohort: Cohort,
+        *,
+        draws: int = 1000,
+        random_seed: int | np.random.Generator | None = None,
+    ) -> xr.DataTree:
+        """Independent draws of the priors, as a fit for ``predictive_check`` and the rest.
+
+        The cohort sets the knots and the scale of the default priors, as it would in ``fit``.
+        """
+        if not isinstance(draws, Integral) or not 1 <= draws <= 1_000_000:
+            raise ModelError(f"draws must be a whole number from 1 to 1,000,000, not {draws!r}.")
+        seed = int(np.random.default_rng(random_seed).integers(2**63))
+        arrays, plan = self._prepare(cohort)
+
+        from mcicjm.inference import prior_fit
+
+        return prior_fit.sample_prior(arrays, plan, int(draws), seed)
+
     def at(
         self, parameters: Mapping[tuple[str, str], Any] | pd.Series, cohort: Cohort
     ) -> xr.DataTree:

@@ -13,7 +13,6 @@ import mcicjm as jm
 from mcicjm.design import Design
 from mcicjm.evaluation.studies.replicates import Replicator
 from mcicjm.fits import design_of, parameter_draws
-from mcicjm.inference.prior_fit import sample_prior
 from mcicjm.plots import checks as plots
 
 MODEL = jm.JointModel(
@@ -154,7 +153,7 @@ def test_prior_draws_follow_the_priors_and_can_be_checked(simulated):
         ("random", "correlation"): jm.Prior("LKJ", eta=3),
     }
     cohort = simulated.cohort.take(range(60))
-    prior = sample_prior(*replace(MODEL, priors=priors)._prepare(cohort), draws=1500, seed=1)
+    prior = replace(MODEL, priors=priors).sample_prior(cohort, draws=1500, random_seed=1)
     design, draws = design_of(prior), parameter_draws(prior)[0]
     slopes = draws[:, design.layout.position["y", "time"]]
     assert stats.kstest(slopes, stats.norm(2, 0.5).cdf).pvalue > 0.01

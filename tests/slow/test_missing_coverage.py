@@ -8,7 +8,7 @@ from scipy import special, stats
 import mcicjm as jm
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::mcicjm.ConvergenceWarning")]
-REPLICATES, SUBJECTS = 30, 300
+SUBJECTS, FOR_COMPLETE_CASES = 300, 30
 TRUTH = {("y", "x"): 1.0, ("death", "x"): 0.7, ("death", "value(y)"): 0.5}
 OTHERS = {("y", "Intercept"): 0.0, ("y", "time"): 0.2, ("y", "sigma"): 0.4}
 OTHERS |= {("random", "sd[y:Intercept]"): 0.7, ("death", "log_rate"): -2.5}
@@ -34,11 +34,15 @@ def replicate(binary, seed):
     return {"modelled": cohort, "complete cases": cohort.take(np.flatnonzero(~gaps))}
 
 
-@pytest.mark.parametrize("binary", [False, True], ids=["continuous", "binary"])
-def test_coverage(binary):
+@pytest.mark.parametrize(
+    ("binary", "replicates"), [(False, 30), (True, 100)], ids=["continuous", "binary"]
+)
+def test_coverage(binary, replicates):
     rows, truth = [], pd.Series(TRUTH)
-    for seed in range(REPLICATES):
+    for seed in range(replicates):
         for analysis, cohort in replicate(binary, seed).items():
+            if analysis == "complete cases" and seed >= FOR_COMPLETE_CASES:
+                continue
             fit = MODEL.fit(cohort, chains=1, draws=600, tune=120, random_seed=seed, progress=False)
             table = jm.summary(fit).loc[truth.index]
             covers = (table.lower < truth) & (truth < table.upper)
@@ -51,7 +55,7 @@ def test_coverage(binary):
     )
     print(found.round(3))
     modelled, complete = found.loc["modelled"], found.loc["complete cases", "y", "x"]
-    assert modelled.coverage.min() >= stats.binom.ppf(0.005, REPLICATES, 0.95) / REPLICATES
+    assert modelled.coverage.min() >= stats.binom.ppf(0.005, replicates, 0.95) / replicates
     assert (modelled.bias.abs() < 3 * modelled.mcse).all()
     assert complete.bias < -4 * complete.mcse
     assert complete.coverage < 0.6
