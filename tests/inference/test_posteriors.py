@@ -188,3 +188,22 @@ def test_vague_prior_and_added_variable_by_subject(mixed, tmp_path):
     jm.save(fit, tmp_path / "shared.nc", subjects=False)
     assert "copy" in fit.posterior
     assert "copy" not in jm.load(tmp_path / "shared.nc").posterior
+
+
+def test_half_normal_prior_against_a_grid(mixed):
+    """It has a transform of its own. With noisy readings, the SD's posterior reaches down to 0."""
+    model, cohort, *_ = mixed
+    priors = {
+        ("y", "sigma"): pinned(3.0),
+        ("random", "sd[y:Intercept]"): jm.Prior("HalfNormal", sigma=1),
+    }
+    fit = jm.JointModel(model.markers, priors={**model.priors, **priors}).fit(
+        cohort, random_seed=1, progress=False
+    )
+    visits, sd = cohort.measurements, np.arange(0.005, 5, 0.01)
+    fixed, own = np.c_[np.ones(45), visits.time], np.eye(11)[visits.id]
+    covariances = 4 * fixed @ fixed.T + 9 * np.eye(45) + sd[:, None, None] ** 2 * (own @ own.T)
+    density = [stats.multivariate_normal(cov=c).logpdf(visits.y) for c in covariances]
+    weights = special.softmax(density - sd**2 / 2)
+    mean = weights @ sd
+    assert_agrees(fit.posterior.random_sd[..., 0], mean, np.sqrt(weights @ (sd - mean) ** 2))

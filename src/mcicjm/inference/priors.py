@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+from pymc.distributions.transforms import log_exp_m1
 from pytensor.tensor import TensorVariable as Tensor
 
 from mcicjm.design import Design
@@ -164,6 +165,15 @@ def add_parameters(plan: PriorPlan, design: Design) -> tuple[Tensor, list[Coordi
             variable = pm.Normal(name, dims=f"{name}_of")
             values.append(stored["mu"] + stored["sigma"] * variable)
             start, size = (start - options["mu"]) / options["sigma"], size / options["sigma"]
+        elif kind == ("HalfNormal", "sigma"):
+            # A frailty's SD often has its posterior against zero. Its logarithm then has a long
+            # tail and a wall, between which NUTS is slow. Softplus is linear above the knee.
+            knee = data(f"{name}_knee", size / 4)
+            variable = pm.HalfNormal(
+                name, stored["sigma"] / knee, dims=f"{name}_of", default_transform=log_exp_m1
+            )
+            values.append(knee * variable)
+            start, size = start / (size / 4), np.full(len(size), 4.0)
         else:
             variable = distribution(sources[0].unknown.prior)(name, **stored, dims=f"{name}_of")
             values.append(variable)
