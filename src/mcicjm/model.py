@@ -24,6 +24,7 @@ from mcicjm.errors import ModelError, Problems, suggest
 from mcicjm.fits.chosen import fit_at
 from mcicjm.spec import Description
 from mcicjm.spec.base import is_number
+from mcicjm.spec.seeds import whole_seed
 
 if TYPE_CHECKING:
     import pymc as pm
@@ -171,12 +172,7 @@ class JointModel(Description):
             raise ModelError(f"target_accept must lie between 0 and 1, not {target_accept!r}.")
         if extend is not None and not callable(extend):
             raise ModelError("extend must be a function that takes the PyMC model.")
-        try:
-            seed = int(np.random.default_rng(random_seed).integers(2**63))
-        except (TypeError, ValueError):
-            raise ModelError(
-                f"random_seed must be a Generator or a whole number from 0, not {random_seed!r}."
-            ) from None
+        seed = whole_seed(random_seed)
         arrays, plan = self._prepare(cohort)
 
         from mcicjm.inference import fitting
@@ -217,7 +213,7 @@ class JointModel(Description):
         """
         if not isinstance(draws, Integral) or not 1 <= draws <= 1_000_000:
             raise ModelError(f"draws must be a whole number from 1 to 1,000,000, not {draws!r}.")
-        seed = int(np.random.default_rng(random_seed).integers(2**63))
+        seed = whole_seed(random_seed)
         arrays, plan = self._prepare(cohort)
 
         from mcicjm.inference import prior_fit

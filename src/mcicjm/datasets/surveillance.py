@@ -13,6 +13,7 @@ from mcicjm.errors import ModelError
 from mcicjm.model import JointModel
 from mcicjm.simulation import Simulation, simulate
 from mcicjm.spec import Event, HiddenEvent, Marker, Prior, PSpline, StudentT
+from mcicjm.spec.seeds import generator
 
 _END = 12.48
 _LONGEST_FOLLOW_UP = 10.23
@@ -107,7 +108,7 @@ def simulate_surveillance(
     """
     if not isinstance(n, Integral) or not 1 <= n <= 1_000_000:
         raise ModelError(f"n must be a whole number from 1 to 1,000,000, not {n!r}.")
-    rng = np.random.default_rng(random_seed)
+    rng = generator(random_seed)
     subjects = pd.DataFrame(
         {"age_c": rng.normal(-0.125, 6.867, n), "log_psad": rng.normal(-2.273, 0.604, n)}
     )

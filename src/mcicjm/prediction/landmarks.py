@@ -22,6 +22,7 @@ from mcicjm.fits import design_of
 from mcicjm.results.curves import curve_times
 from mcicjm.results.draws import pick_draws
 from mcicjm.results.intervals import interval
+from mcicjm.spec.seeds import whole_seed
 
 if TYPE_CHECKING:
     from mcicjm.likelihood.importance import Samples
@@ -151,7 +152,7 @@ class Sampling:
         levels = [float(level) for level in interval(np.array([0.0, 1.0]), prob).values()]
         if samples is not None and not (isinstance(samples, Integral) and int(samples) >= 1):
             raise ModelError(f"samples must be a whole number, 1 or more, not {samples!r}.")
-        seed = int(np.random.default_rng(random_seed).integers(2**63))
+        seed = whole_seed(random_seed)
         return cls(
             pick_draws(idata, draws), levels, None if samples is None else int(samples), seed
         )

@@ -22,6 +22,7 @@ from mcicjm.simulation.event_times import event_times
 from mcicjm.simulation.readings import Draw, as_reported, marker_columns, read_limits
 from mcicjm.simulation.schedules import SUBJECT, Entrants, due
 from mcicjm.spec.base import is_number
+from mcicjm.spec.seeds import generator
 
 type Schedule = ArrayLike | pd.DataFrame
 ATTENDED = "\0attended"
@@ -109,7 +110,7 @@ def simulate(
     ...     idata, subjects, visits=np.arange(0, 10, 0.5), exams=[1, 2, 4, 6, 8], censoring=10
     ... )  # doctest: +SKIP
     """
-    design, rng = design_of(idata), np.random.default_rng(random_seed)
+    design, rng = design_of(idata), generator(random_seed)
     vectors = parameter_draws(idata).reshape(-1, len(design.layout))
     draw = _choose(draw, len(vectors), rng)
     entrants = Entrants.read(design, subjects, entry_time)

@@ -26,6 +26,7 @@ from mcicjm.evaluation.scores.outcomes import Part, Scored, require_same_outcome
 from mcicjm.evaluation.scores.risks import NOBODY, Kind, risks_table, score_exams
 from mcicjm.fits.format import SUBJECTS, design_of, id_coordinate
 from mcicjm.model import JointModel
+from mcicjm.spec.seeds import generator, whole_seed
 
 if TYPE_CHECKING:
     from arviz_stats.utils import ELPDData
@@ -104,7 +105,7 @@ def _refit(
     fit_options: dict[str, Any],
 ) -> list[xr.DataTree]:
     check_fit_options(model, fit_options)
-    items = [(label, own, int(rng.integers(2**63))) for label, own in left_out.items()]
+    items = [(label, own, whole_seed(rng)) for label, own in left_out.items()]
     task = functools.partial(_fit_without, model, cohort)
     return run_many(task, items, workers=workers, **fit_options)
 
@@ -158,7 +159,7 @@ def refit_loo(
             f"That would take {len(chosen)} fits. Raise most= to allow them, or use cross_validate."
         )
     left_out = {f"id {first_few(cohort.ids[[k]])}": np.array([k]) for k in chosen}
-    fits = _refit(model, cohort, left_out, np.random.default_rng(random_seed), workers, fit_options)
+    fits = _refit(model, cohort, left_out, generator(random_seed), workers, fit_options)
 
     new = copy.deepcopy(result)
     for k, fit in zip(chosen, fits, strict=True):
@@ -303,7 +304,7 @@ def cross_validate(
     >>> accuracy(validation.score_risks(landmark=2, times=[5]))  # doctest: +SKIP
     """
     _learn(model, cohort)
-    rng = np.random.default_rng(random_seed)
+    rng = generator(random_seed)
     assigned = assign_folds(cohort, folds, rng)
     left_out = {f"fold {k}": np.flatnonzero(assigned == k) for k in range(assigned.max() + 1)}
     fits = _refit(model, cohort, left_out, rng, workers, fit_options)

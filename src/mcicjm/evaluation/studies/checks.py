@@ -18,6 +18,7 @@ from mcicjm.fits import design_of
 from mcicjm.results import observed_incidence
 from mcicjm.results.draws import pick_draws
 from mcicjm.results.intervals import interval
+from mcicjm.spec.seeds import generator
 
 FEWEST_DRAWS = 20
 FEWEST_BEHIND_A_POINT = 10  # readings, exams or subjects at risk
@@ -79,7 +80,7 @@ def predictive_check(
         raise ModelError(f"An interval needs {FEWEST_DRAWS} replicates or more. Raise draws=.")
     if design.hazards and getattr(cohort, "status", "") is None:
         raise DataError("A check needs each subject's status. Give it in subjects.")
-    cohort, rng = design.conform(cohort), np.random.default_rng(random_seed)
+    cohort, rng = design.conform(cohort), generator(random_seed)
     make_arrays(design, cohort)  # so that a fault of the cohort is not put down to the draws
     replicator = Replicator(design, vectors, cohort)
     measure = _statistics(design, cohort, replicator.endings)

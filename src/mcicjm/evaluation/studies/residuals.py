@@ -22,6 +22,7 @@ from mcicjm.results import fitted_trajectories
 from mcicjm.results.curves import choose
 from mcicjm.results.fitted import FittedDraws
 from mcicjm.spec import Family
+from mcicjm.spec.seeds import generator
 
 _COMPANIONS = 999  # simulated readings among which each one is ranked
 _READINGS_AT_ONCE = 2000
@@ -60,7 +61,7 @@ def marker_residuals(
     """
     from mcicjm.likelihood import Evaluator
 
-    design, rng = design_of(idata), np.random.default_rng(random_seed)
+    design, rng = design_of(idata), generator(random_seed)
     markers, fitted = choose("marker", marker, design.markers), FittedDraws(idata, draws)
     means = fitted_trajectories(idata, cohort, "visits", marker=marker, scale="mean", draws=draws)
     arrays = make_arrays(design, design.conform(cohort))

@@ -29,6 +29,7 @@ from mcicjm.results.intervals import interval
 from mcicjm.results.parameters import check_amounts
 from mcicjm.spec import By, Prior
 from mcicjm.spec.base import is_number
+from mcicjm.spec.seeds import whole_seed
 
 type Sensitivity = float | Prior | By
 
@@ -149,7 +150,7 @@ def sweep_sensitivity(
     grid = round_times(seen, [0.5, 0.9]) if times is None else read_times(times)
 
     task = partial(_fit_and_score, cohort, grid, prob)
-    seed, found = int(np.random.default_rng(random_seed).integers(2**63)), {}
+    seed, found = whole_seed(random_seed), {}
     for k, result in as_finished(
         task, models.items(), workers=workers, random_seed=seed, **fit_options
     ):
