@@ -18,10 +18,10 @@ from mcicjm.data.intervals import records_from_intervals
 from mcicjm.data.limits import Readings
 from mcicjm.data.outcomes import CENSORED, event_name, read_status
 from mcicjm.data.records import Records, Roles
-from mcicjm.data.tables import id_key
+from mcicjm.data.selection import positions_of, read_positions, time_for_each
 from mcicjm.data.times import unit_name
 from mcicjm.data.variables import find_variable
-from mcicjm.errors import DataError, first_few
+from mcicjm.errors import DataError
 from mcicjm.log import logger
 
 
@@ -354,25 +354,15 @@ class Cohort:
 
     def select(self, ids: Any) -> Self:
         """The cohort of one id or of several, in the cohort's own order."""
-        wanted = list(ids) if pd.api.types.is_list_like(ids) else [ids]
-        if any(isinstance(id, bool | np.bool_) for id in wanted):
-            raise DataError("select takes ids, not True and False. Use select(cohort.ids[mask]).")
-        keys = [id_key(id) for id in self._records.ids]
-        known, chosen = set(keys), {id_key(id) for id in wanted}
-        if unknown := [id for id in wanted if id_key(id) not in known]:
-            raise DataError(
-                f"The cohort has no subject with id {first_few(unknown)}. "
-                f"Its ids are {first_few(self._records.ids)}."
-            )
-        return self.take(np.flatnonzero([key in chosen for key in keys]))
+        return self.take(positions_of(ids, self._records.ids))
 
     def take(self, positions: ArrayLike) -> Self:
         """The subjects at these positions, in this order. A repeated position repeats its id."""
-        return self._of(self._records.take(np.atleast_1d(np.arange(len(self))[_index(positions)])))
+        return self._of(self._records.take(read_positions(positions, len(self))))
 
     def until(self, landmark: ArrayLike) -> Self:
         """What was known at a time, one for all or one each. Those still followed are censored."""
-        return self._of(self._records.until(self._per_subject("landmark", landmark)))
+        return self._of(self._records.until(time_for_each("landmark", landmark, len(self))))
 
     def keeping(self, *, visits: Any = slice(None), exams: Any = slice(None)) -> Self:
         """The same subjects and outcomes, with only the visits and exams that masks select."""
@@ -399,26 +389,13 @@ class Cohort:
         if status is not None:
             values = pd.Series(np.broadcast_to(np.asarray(status, dtype=object), len(self)))
             labels = read_status(Column("subjects", "status", values, records.ids.to_numpy()))
-        cut = records.with_outcome(self._per_subject("exit_time", exit_time), labels)
+        cut = records.with_outcome(time_for_each("exit_time", exit_time, len(self)), labels)
         return self._of(records.noting_cut(cut, "the new end of follow-up"))
-
-    def _per_subject(self, name: str, times: ArrayLike) -> np.ndarray:
-        values = np.asarray(times, dtype=float)
-        if values.shape not in ((), (len(self),)) or not (values >= 0).all():
-            raise DataError(
-                f"{name} must be a time of 0 or more, or one for each of the {len(self)} subjects."
-            )
-        return np.full(len(self), values)
 
 
 def require_cohort(cohort: object) -> None:
     if not isinstance(cohort, Cohort):
         raise DataError(f"Expected a Cohort, not a {type(cohort).__name__}: put the tables in one.")
-
-
-def _index(positions: ArrayLike) -> np.ndarray:
-    index = np.asarray(positions)
-    return index if index.size else index.astype(np.int64)
 
 
 def _logged(records: Records, start: int = 0) -> Records:

@@ -140,7 +140,7 @@ def endpoint_table(cohort: Cohort, rule: Threshold) -> pd.DataFrame:
     Returns
     -------
     pandas.DataFrame
-        One row per subject: the id; ``state``, one of ``"met"``, ``"pending"`` (censored during a
+        One row per subject: ``id``; ``state``, one of ``"met"``, ``"pending"`` (censored during a
         run) and ``"not met"``; ``time``, the endpoint's date under the rule's convention;
         ``left``, which under interval dating makes the interval (left, time] and is otherwise
         absent; and ``confirmed``, the time of the run's last reading.
@@ -151,14 +151,16 @@ def endpoint_table(cohort: Cohort, rule: Threshold) -> pd.DataFrame:
     times |= {"time": dated, "confirmed": runs.confirmed}
     return pd.DataFrame(
         {
-            cohort.id_name: cohort.ids,
+            "id": cohort.ids,
             "state": np.select([runs.met, pending], ["met", "pending"], "not met"),
             **{name: np.where(runs.met, values, np.nan) for name, values in times.items()},
         }
     )
 
 
-def derive_endpoint(cohort: Cohort, rule: Threshold, name: str, *, backdate: bool = True) -> Cohort:
+def derive_endpoint(
+    cohort: Cohort, rule: Threshold, event: str, *, backdate: bool = True
+) -> Cohort:
     """End each record at the endpoint that a threshold rule gives.
 
     Parameters
@@ -167,7 +169,7 @@ def derive_endpoint(cohort: Cohort, rule: Threshold, name: str, *, backdate: boo
         With every reading, and with statuses that do not yet include this endpoint.
     rule
         The ``Threshold``.
-    name
+    event
         The status of those who meet it.
     backdate
         Under first-reading or interval dating, follow-up ends at the first reading of the run,
@@ -182,11 +184,11 @@ def derive_endpoint(cohort: Cohort, rule: Threshold, name: str, *, backdate: boo
         reading before the run (or at the last reading) and a positive one at the run's first.
         Another event keeps its status unless the endpoint is dated before it.
     """
-    name = event_name(name)
+    event = event_name(event)
     runs, status, pending = _checked(cohort, rule)
-    if name.casefold() in {label.casefold() for label in set(status)}:
+    if event.casefold() in {label.casefold() for label in set(status)}:
         raise DataError(
-            f"The cohort already has the status {name!r}. Derive the endpoint from the records "
+            f"The cohort already has the status {event!r}. Derive the endpoint from the records "
             "as they were before it, or choose another name."
         )
     backdate = backdate and rule.dating != "confirmation"
@@ -197,18 +199,18 @@ def derive_endpoint(cohort: Cohort, rule: Threshold, name: str, *, backdate: boo
         exit = np.where(pending, np.fmax(runs.before, cohort.entry_time), exit)
 
     records = cohort._records
-    cut = records.with_outcome(exit, np.where(happened, name, status).astype(object))
+    cut = records.with_outcome(exit, np.where(happened, event, status).astype(object))
     lost = records.rows_lost(cut)
     if backdate and rule.dating == "interval":
         cut = _with_exams(cut, runs, happened)
     replaced = status[happened & (status != CENSORED)]
     note = (
-        f"Derived {name!r} for {counted(happened.sum(), 'subject')} from {rule}: cut {lost}, and "
+        f"Derived {event!r} for {counted(happened.sum(), 'subject')} from {rule}: cut {lost}, and "
         f"replaced {counted(len(replaced), 'later event')}{tally(replaced)}. Pending at the end "
         f"of follow-up: {pending.sum():,}{', censored before their runs' * backdate}."
     )
     logger.info(note)
-    return cohort._of(replace(cut, rules={**cut.rules, name: rule}).noting(note))
+    return cohort._of(replace(cut, rules={**cut.rules, event: rule}).noting(note))
 
 
 def _with_exams(records: Records, runs: Runs, happened: np.ndarray) -> Records:

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from mcicjm.data.columns import Column, counted
 from mcicjm.data.limits import Limits, Readings, read_marker
 from mcicjm.data.outcomes import CENSORED
+from mcicjm.data.ragged import ranks_of, starts_of
 from mcicjm.data.tables import pick
 from mcicjm.data.times import DAYS_IN, snap
 from mcicjm.errors import DataError, first_few, suggest
@@ -72,10 +73,9 @@ class Rows:
         return Rows(self.subject[rows], self.time[rows], self.positive[rows], others, self.given)
 
     def of_subjects(self, positions: np.ndarray) -> Rows:
-        start = np.searchsorted(self.subject, positions, side="left")
-        count = np.searchsorted(self.subject, positions, side="right") - start
-        rows = np.arange(count.sum()) + np.repeat(start - (np.cumsum(count) - count), count)
-        return replace(self.take(rows), subject=np.repeat(np.arange(len(positions)), count))
+        starts = starts_of(self.subject, positions.max(initial=-1) + 1)
+        subject, rank = ranks_of(np.diff(starts)[positions])
+        return replace(self.take(starts[positions][subject] + rank), subject=subject)
 
     def up_to(self, end: np.ndarray) -> Rows:
         """The rows at or before each subject's end."""

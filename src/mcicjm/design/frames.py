@@ -11,6 +11,8 @@ import numpy as np
 import pandas as pd
 
 from mcicjm.data import Cohort
+from mcicjm.data.ragged import ranks_of as ranks_of
+from mcicjm.data.ragged import starts_of as starts_of
 from mcicjm.errors import DataError, first_few
 
 
@@ -25,17 +27,6 @@ class Kind(NamedTuple):
 def label(value: Any) -> str:
     """A level's name, the same whether it came as 2, 2.0 or "2"."""
     return value if isinstance(value, str) else f"{float(value):.15g}"
-
-
-def starts_of(groups: np.ndarray, count: int) -> np.ndarray:
-    """Where each of ``count`` groups begins in a sorted array, and where the last ends."""
-    return np.searchsorted(groups, np.arange(count + 1))
-
-
-def ranks_of(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For groups of these sizes laid end to end, each element's group and its place in it."""
-    group = np.repeat(np.arange(len(counts)), counts)
-    return group, np.arange(len(group)) - (np.cumsum(counts) - counts)[group]
 
 
 def ordered_key(case: np.ndarray, time: Any) -> np.ndarray:

@@ -1,0 +1,16 @@
+"""Rows that belong to groups of unequal size, laid end to end."""
+
+from __future__ import annotations
+
+import numpy as np
+
+
+def starts_of(groups: np.ndarray, count: int) -> np.ndarray:
+    """Where each of ``count`` groups begins in a sorted array, and where the last ends."""
+    return np.searchsorted(groups, np.arange(count + 1))
+
+
+def ranks_of(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For groups of these sizes laid end to end, each element's group and its place in it."""
+    group = np.repeat(np.arange(len(counts)), counts)
+    return group, np.arange(len(group)) - (np.cumsum(counts) - counts)[group]
