@@ -19,6 +19,7 @@ parser.add_argument("--subjects", type=int, default=500)
 parser.add_argument("--draws", type=int, default=1000)
 parser.add_argument("--tune", type=int, default=200)
 parser.add_argument("--chains", type=int, default=4)
+parser.add_argument("--target-accept", type=float, help="by default, as in fit")
 parser.add_argument("--max-r-hat", type=float, default=1.05, help="above it, a fit has failed")
 parser.add_argument("--workers", type=int, help="by default, one per processor")
 parser.add_argument("--output", type=Path, default=Path("output/simulation_study"))
@@ -48,6 +49,7 @@ study = jm.simulation_study(
     draws=options.draws,
     tune=options.tune,
     chains=options.chains,
+    target_accept=options.target_accept,
 )
 
 summary, terms = study.summary(), list(jm.hazard_ratios(truth).index)

@@ -15,7 +15,7 @@ from numpy.testing import assert_allclose
 
 import mcicjm as jm
 from mcicjm.inference import compiled, fitting, nuts
-from mcicjm.likelihood import interpret
+from mcicjm.likelihood import Evaluator, interpret
 
 
 def test_default_fit_converges(fit):
@@ -110,15 +110,20 @@ def test_non_finite_start_names_the_subject(model, cohort):
         )
 
 
-def test_other_data_and_covariates_compile_nothing(model, fit, quick, monkeypatch):
+def test_other_data_and_covariates_compile_nothing(model, cohort, quick, monkeypatch):
+    model.build(cohort)
     functions, compile_graph = [], compiled._compile
     monkeypatch.setattr(
         compiled, "_compile", lambda *args: functions.append(compile_graph(*args)) or functions[-1]
     )
     events = {**model.events, "treatment": jm.Event("age_c + value(psa)", jm.PSpline(df=6))}
     other = jm.datasets.simulate_surveillance(113, random_seed=4).cohort
-    quick(jm.JointModel(model.markers, events), other)
+    remembered = quick(jm.JointModel(model.markers, events), other)
+    assert not functions
+    compiled._RECENT.clear()  # as in a new process
+    loaded = quick(jm.JointModel(model.markers, events), other)
     assert [function.cache_hits for function in functions] == [1]
+    assert loaded.posterior.equals(remembered.posterior)
 
 
 def test_compiled_density_is_the_pymc_model(model, cohort):
@@ -131,6 +136,12 @@ def test_compiled_density_is_the_pymc_model(model, cohort):
     plain = interpret(density.values, [prefit.posterior.model.logp()])
     point = prefit.draw(rng, spread=1.0)
     value, gradient = density(point)
+    # The sampler's kernel for the hazards, against those that the likelihood's own tests cover.
+    posterior = prefit.posterior
+    (events,) = interpret(density.values, posterior.as_values([posterior.density.of_events()]))(
+        *density.unpack(point)
+    )
+    assert_allclose(events, Evaluator(posterior.arrays).events(*prefit.state(point)[:2])[0], 1e-12)
     assert_allclose(value, plain(*density.unpack(point))[0], rtol=1e-12)
     for k in [*range(density.n_global), *rng.integers(density.size, size=10)]:
         step = 1e-5 * np.eye(1, density.size, k)[0]

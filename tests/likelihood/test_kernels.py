@@ -110,6 +110,24 @@ def test_log_integral(rng):
     assert_allclose(ends, values[[0, 3, 5], 7] - 2000)
 
 
+def test_linear_integral(rng):
+    starts = np.r_[0, 1, 2, 20, 21, 37]  # more blocks than the kernel takes at a time
+    case = np.repeat([0, 0, 1, 2, 2], np.diff(starts))
+    blocks = np.c_[case, rng.integers(0, 3, 37), rng.integers(0, 5, 37)]
+    weights, theta, rows = rng.normal(size=(4, 3)), rng.normal(size=6), np.array([1, 3, 0])
+    data = rows, rng.normal(size=(37, 2, 8)), rng.normal(size=(blocks[:, 2].sum(), 8)), blocks
+    panels = rng.uniform(size=(37, 8)) * (np.arange(8) < 7), starts
+    check_gradient(
+        lambda *v: kernels.linear_integral(*v, *data, *panels)[:2], [weights, theta], rng
+    )
+    panels[0][1] = 0
+    (values,) = kernels.node_sum.run(weights, theta, *data)
+    result, ends, *_ = kernels.linear_integral.run(weights, theta, *data, *panels)
+    sums = np.add.reduceat((np.exp(values) * panels[0]).sum(axis=1), starts[:-1])
+    assert_allclose(np.exp(result), sums, rtol=1e-13)
+    assert_allclose(ends, values[starts[1:] - 1, 7])
+
+
 @pytest.mark.parametrize("size", [8, 16])
 def test_running_integral_gradient(size, rng):
     reach = np.c_[rng.normal(size=(size, size - 1)), np.ones(size)]

@@ -7,6 +7,7 @@ subjects. Here all sizes and data reach the function at run time, through a tabl
 from __future__ import annotations
 
 import ctypes
+from collections import deque
 from collections.abc import Sequence
 from hashlib import sha256
 from typing import Any
@@ -18,8 +19,9 @@ import pytensor.tensor as pt
 from nutpie.compile_pymc import address_as_void_pointer
 from pytensor.compile import SharedVariable
 from pytensor.compile.mode import NUMBA
-from pytensor.graph import Constant, FunctionGraph, graph_replace, rewrite_graph
-from pytensor.graph.traversal import toposort
+from pytensor.graph import Constant, FunctionGraph, clone_replace, graph_replace, rewrite_graph
+from pytensor.graph.basic import equal_computations
+from pytensor.graph.traversal import graph_inputs, toposort
 from pytensor.link.numba.cache import compile_numba_function_src
 from pytensor.link.numba.dispatch.basic import numba_funcify_ensure_cache
 
@@ -109,20 +111,14 @@ class LogDensity:
         self.centre, self.rotation = np.zeros(n_global), np.eye(n_global)
         self.loadings, self.shifts = np.zeros((n_global, 0)), np.zeros((0, self.size - n_global))
 
-        total: Any = rewrite_graph(model.logp(), include=["stabilize"])
-        slopes: Any = pt.grad(total, self.values, disconnected_inputs="ignore")
-        outputs: Any = [total, *slopes]
-        fixed = _data_only(outputs)
-        inputs = [variable.type() for variable in fixed]
-        outputs = graph_replace(outputs, dict(zip(fixed, inputs, strict=True)))
-        self._fixed = fixed
-        self._derive = interpret([], [variable for variable in fixed if variable.owner])
-        self.function = _compile(FunctionGraph([*self.values, *inputs], outputs), len(self.values))
+        total = model.logp()
+        self._data = [v for v in graph_inputs([total]) if isinstance(v, SharedVariable)]
+        self._compiled = _compiled(total, self.values, self._data)
+        self.function = self._compiled.function
         self.refresh()
 
     def refresh(self) -> None:
-        derived = iter(self._derive())
-        values = (next(derived) if v.owner else v.get_value(borrow=True) for v in self._fixed)
+        values = self._compiled.derive(*(data.get_value(borrow=True) for data in self._data))
         arrays: list[Any] = [np.asarray(value, order="C") for value in values]
         constant = np.r_[self.centre, np.zeros(len(self.shifts))]
         affine = np.vstack([np.c_[self.rotation.T, self.loadings], constant])
@@ -153,14 +149,52 @@ class LogDensity:
         return found
 
 
-def _data_only(outputs: Sequence[Any]) -> list[Any]:
+class _Compiled:
+    """A log density's C function, and ``derive``, which makes its arrays from the model's data."""
+
+    def __init__(self, total: Any, values: Sequence[Any], data: Sequence[Any]) -> None:
+        # Stand-ins, so that no model's data are kept alive here.
+        self.inputs = [variable.type() for variable in [*values, *data]]
+        swaps = dict(zip([*values, *data], self.inputs, strict=True))
+        self.total = clone_replace(total, swaps)
+        values, data = self.inputs[: len(values)], self.inputs[len(values) :]
+        total = rewrite_graph(self.total, include=["stabilize"], clone=True)
+        slopes: Any = pt.grad(total, values, disconnected_inputs="ignore")
+        fixed = _data_only([total, *slopes], data)
+        arrays = [variable.type() for variable in fixed]
+        outputs: Any = graph_replace([total, *slopes], dict(zip(fixed, arrays, strict=True)))
+        self.function = _compile(FunctionGraph([*values, *arrays], outputs), len(values))
+        derived = interpret(data, [variable for variable in fixed if variable.owner])
+
+        def derive(*given: np.ndarray) -> list[np.ndarray]:
+            found = iter(derived(*given))
+            return [next(found) if v.owner else given[data.index(v)] for v in fixed]
+
+        self.derive = derive
+
+
+_RECENT = deque[_Compiled](maxlen=8)
+
+
+def _compiled(total: Any, values: Sequence[Any], data: Sequence[Any]) -> _Compiled:
+    """Finding a function in the disk cache takes a second of rewriting, which refits are spared."""
+    inputs = [*values, *data]
+    for known in _RECENT:
+        alike = [v.type for v in inputs] == [v.type for v in known.inputs]
+        if alike and equal_computations([total], [known.total], inputs, known.inputs):
+            return known
+    _RECENT.append(_Compiled(total, values, data))
+    return _RECENT[-1]
+
+
+def _data_only(outputs: Sequence[Any], data: Sequence[Any]) -> list[Any]:
     """The largest subgraphs that depend on data alone. They are evaluated only once."""
-    known: dict[Any, bool] = {}  # variable -> whether it involves data, if it is free of the point
+    known = dict.fromkeys(data, True)  # of what is free of the point: whether it involves data
     found: dict[Any, None] = {}
     for node in toposort(outputs):
         for variable in node.inputs:
-            if isinstance(variable, Constant | SharedVariable):
-                known[variable] = isinstance(variable, SharedVariable)
+            if isinstance(variable, Constant):
+                known[variable] = False
         tensors = all(isinstance(output.type, pt.TensorType) for output in node.outputs)
         if tensors and all(variable in known for variable in node.inputs):
             known |= dict.fromkeys(node.outputs, any(known[variable] for variable in node.inputs))

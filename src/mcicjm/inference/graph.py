@@ -41,7 +41,7 @@ class Posterior:
             self.noise = {
                 gaps.item.name: self._add_noise(gaps) for gaps in arrays.gaps if len(gaps.source)
             }
-            self.graph = Graph(arrays, free, self.noise, priors.data)
+            self.graph = Graph(arrays, free, self.noise, priors.data, differentiated=True)
             self.effects, prior, derived = pt.zeros((0, len(arrays.table))), None, list[Any]()
             if design.effects:
                 prior, derived = self._add_effects(free)
@@ -106,7 +106,7 @@ class Posterior:
             found[name] = value
             return self.graph.data(name, value)
 
-        Density(Graph(arrays, self.graph.parameters, self.noise, note), self.effects)
+        Density(Graph(arrays, self.graph.parameters, self.noise, note, True), self.effects)
         for name, value in found.items():
             stored: Any = self.graph.data(name, value)
             stored.set_value(value.astype(stored.dtype, copy=False), borrow=True)

@@ -43,7 +43,7 @@ class HazardGraph:
         weights = graph.combine(repr(event), terms, features)
         self.onset_effect = weights[ONSET]
         rows = [CONSTANT, *(hazard.targets[shape] for shape in hazard.shapes)]
-        log_hazard = kernels.node_sum(
+        linear = (
             weights,
             parameters,
             data("rows", rows),
@@ -51,6 +51,7 @@ class HazardGraph:
             data("band", nodes.band),
             data("blocks", nodes.blocks),
         )
+        log_hazard = linear_part = kernels.node_sum(*linear)
 
         def at_nodes(name: str, source: Tensor, rows: Any, columns: np.ndarray) -> Tensor:
             inputs = data(f"{name}_rows", [NO_ROW, *rows]), data(f"{name}_columns", columns)
@@ -78,7 +79,12 @@ class HazardGraph:
         )
         self.log_hazard = hazard.baseline.complete(log_hazard, stretches)
         self._data, self.nodes = data, nodes
-        self.log_cumulative, self.log_at_end = self.log_integral(self.log_hazard)
+        coupled = any(other.has_onset for other in graph.design.hazards.values())
+        if graph.differentiated and self.log_hazard is linear_part and not coupled:
+            found = kernels.linear_integral(*linear, *self._weights_and_starts())
+        else:
+            found = self.log_integral(self.log_hazard)
+        self.log_cumulative, self.log_at_end = found[:2]
 
     def _weights_and_starts(self) -> tuple[Tensor, Tensor]:
         weights = self._data("weights", self.nodes.panels.weights.reshape(-1, 8))

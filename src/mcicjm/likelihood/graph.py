@@ -67,6 +67,8 @@ class Graph:
     store
         Makes a named array into a variable. Every number from the design passes through it, so
         that other data, or other terms of the same kinds, give the same graph.
+    differentiated
+        Whether to choose the kernels that are fastest together with their gradients.
 
     Attributes
     ----------
@@ -79,13 +81,19 @@ class Graph:
     """
 
     def __init__(
-        self, arrays: Arrays, parameters: Tensor, noise: Mapping[str, Tensor], store: Store = shared
+        self,
+        arrays: Arrays,
+        parameters: Tensor,
+        noise: Mapping[str, Tensor],
+        store: Store = shared,
+        differentiated: bool = False,
     ) -> None:
         if pytensor.config.floatX != "float64":
             raise ModelError(
                 "The likelihood needs double precision: set PyTensor's floatX=float64."
             )
         self.arrays, self.design, self.parameters = arrays, arrays.design, parameters
+        self.differentiated = differentiated
         self._store, self._stored = store, dict[str, Tensor]()
         self.covariates = self.data("covariates", arrays.covariates)
         self.completed: dict[str, Tensor] = {}

@@ -5,7 +5,12 @@ have shape (blocks, 8). Ragged arrays are flat, with a ``starts`` vector one lon
 number of groups.
 """
 
-from mcicjm.likelihood.kernels.hazards import log_integral, node_sum, running_integral
+from mcicjm.likelihood.kernels.hazards import (
+    linear_integral,
+    log_integral,
+    node_sum,
+    running_integral,
+)
 from mcicjm.likelihood.kernels.parameters import affine, covariance_root
 from mcicjm.likelihood.kernels.products import combine, ragged_dot, ragged_logsumexp, ragged_sum
 from mcicjm.likelihood.kernels.recursion import onset_step, two_state
@@ -15,6 +20,7 @@ __all__ = [
     "affine",
     "combine",
     "covariance_root",
+    "linear_integral",
     "log_integral",
     "node_sum",
     "onset_step",

@@ -89,6 +89,19 @@ def load_first(typing: Any, array: Any, position: Any, count: Any) -> Any:
 
 
 @intrinsic
+def prefetch(typing: Any, array: Any, position: Any) -> Any:
+    """Ask for these values to be brought into the cache. Any position is harmless."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        values = [_address(context, builder, signature, args), _INT(0), _INT(3), _INT(1)]
+        kind = ir.FunctionType(ir.VoidType(), [value.type for value in values])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, values)
+
+    return types.void(array, types.intp), generate
+
+
+@intrinsic
 def store(typing: Any, array: Any, position: Any, value: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         builder.store(args[2], _address(context, builder, signature, args), align=8)

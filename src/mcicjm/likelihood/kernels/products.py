@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numpy as np
+from numba import uintp
 
 from mcicjm.likelihood.kernels.elementary import exp, log
 from mcicjm.likelihood.kernels.lanes import WIDTH, load_first, spread, store_first, total
@@ -65,7 +66,9 @@ def ragged_dot(weights: Matrix, rows: Indices, basis: Matrix, starts: Indices) -
         for at in range(starts[case], starts[case + 1], WIDTH):
             summed = spread(0.0)
             for j in range(len(rows)):
-                summed += load_first(basis, j * size + at, size - at) * weights[rows[j], case]
+                summed += (
+                    load_first(basis, j * size + at, size - at) * weights[uintp(rows[j]), case]
+                )
             # Lanes past this case are wrong, and the next case overwrites them.
             store_first(result, at, summed, size - at)
     return (result,)
@@ -83,7 +86,7 @@ def ragged_dot_gradient(
             slope = load_first(seed, at, end - at)
             for j in range(len(rows)):
                 column = load_first(basis, j * size + at, end - at)
-                d_weights[rows[j], case] += total(slope * column)
+                d_weights[uintp(rows[j]), case] += total(slope * column)
     return (d_weights,)
 
 

@@ -27,7 +27,7 @@ def onset_step(log_cumulative: Vector) -> tuple[Matrix, Vector]:
         factor = series if small else 1 - survival
         steps[0, at] = -cumulative
         steps[1, at] = log(factor) + (log_cumulative[at] if small else 0.0)
-        slopes[at] = (survival if small else exp(log_cumulative[at] - cumulative)) / factor
+        slopes[at] = survival * (1.0 if small else min(cumulative, 1e3)) / factor
     return steps, slopes
 
 
