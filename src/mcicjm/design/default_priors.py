@@ -212,15 +212,20 @@ class _Planner:
         smoothing = (name, "smoothing")
         for k, suffix in enumerate(hazard.suffixes):
             places = range(hazard.first_weight + k * size, hazard.first_weight + (k + 1) * size)
-            for direction in structure.directions:
+            # A user's prior must mean the same on any cohort, so it is not centred.
+            priors = self.design.model.priors
+            stated = [d.name for d in structure.directions if (name, d.name + suffix) in priors]
+            own = structure.stating(stated)
+            for direction in own.directions:
                 moves = {p: w for p, w in zip(places, direction.weights, strict=True) if w}
-                note = AT_AVERAGE if direction.level else ""
+                centred = direction.level and direction.name not in stated
+                note = AT_AVERAGE if centred else ""
                 plan.sources.append(
                     Source((name, direction.name + suffix), direction.unknown, moves, note)
                 )
-                level |= moves if direction.level else {}
+                level |= moves if centred else {}
             if len(structure.information):
-                wiggles = [dict(zip(places, w, strict=True)) for w in structure.wiggles.T]
+                wiggles = [dict(zip(places, w, strict=True)) for w in own.wiggles.T]
                 plan.wiggles.append(Wiggles(smoothing, wiggles, structure.information))
         if len(structure.information):
             plan.sources.append(Source(smoothing, Unknown(SMOOTHING), {}))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -22,12 +22,15 @@ class Direction:
     """A scalar with a prior, and how it moves a baseline's weights.
 
     ``level`` is how much a rise of one in the log hazard at every time moves this scalar.
+    If the scalar's meaning depends on the cohort, ``stated @ weights`` is a counterpart that does
+    not, on which a user's prior is placed.
     """
 
     name: str
     unknown: Unknown
     weights: np.ndarray
     level: float = 0.0
+    stated: np.ndarray | None = None
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,26 @@ class Structure:
     directions: Sequence[Direction]
     wiggles: np.ndarray = field(default_factory=lambda: np.zeros((0, 0)))
     information: np.ndarray = field(default_factory=lambda: np.zeros(0))
+
+    def stating(self, names: Collection[str]) -> Structure:
+        """With these directions' scalars made free of the cohort. The rest keep their meaning."""
+        stated = {
+            k: direction.stated
+            for k, direction in enumerate(self.directions)
+            if direction.name in names and direction.stated is not None
+        }
+        if not stated:
+            return self
+        line = np.stack([direction.weights for direction in self.directions], axis=1)
+        # Each row reads one scalar off the weights. Only its own direction may move that scalar.
+        scalars = np.linalg.inv(np.hstack([line, self.wiggles]))[: line.shape[1]]
+        scalars[list(stated)] = list(stated.values())
+        line = line @ np.linalg.inv(scalars @ line)
+        directions = [
+            dataclasses.replace(direction, weights=weights)
+            for direction, weights in zip(self.directions, line.T, strict=True)
+        ]
+        return Structure(directions, self.wiggles - line @ scalars @ self.wiggles, self.information)
 
 
 def _normal(mean: float, scale: float) -> Unknown:
@@ -244,9 +267,14 @@ class PSpline(Baseline):
         wiggles -= line @ np.linalg.lstsq(basis @ line, basis @ wiggles)[0]
         _, sizes, rotation = np.linalg.svd(basis @ wiggles, full_matrices=False)
         wiggles = wiggles @ rotation.T
-        wiggles *= np.sign(wiggles[0])
+        wiggles *= np.where(wiggles[0] < 0, -1, 1)
+        # The least-squares line from 0 to the last knot: its mean and its rise.
+        share = (np.arange(2000) + 0.5) / 2000
+        mean, rise = np.linalg.lstsq(
+            np.stack([np.ones_like(share), share - 0.5], axis=1), self.basis(share * knots[-1])
+        )[0]
         directions = [
-            Direction("level", _normal(log_rate, LEVEL_SCALE), line[:, 0], 1.0),
-            Direction("trend", _normal(0.0, 5.0), line[:, 1]),
+            Direction("level", _normal(log_rate, LEVEL_SCALE), line[:, 0], 1.0, stated=mean),
+            Direction("trend", _normal(0.0, 5.0), line[:, 1], stated=rise),
         ]
         return Structure(directions, wiggles, events * sizes**2 / len(at_risk))
