@@ -17,13 +17,14 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from nutpie.compile_pymc import address_as_void_pointer
+from pytensor import config
 from pytensor.compile import SharedVariable
 from pytensor.compile.mode import NUMBA
 from pytensor.graph import Constant, FunctionGraph, clone_replace, graph_replace, rewrite_graph
 from pytensor.graph.basic import equal_computations
 from pytensor.graph.traversal import graph_inputs, toposort
 from pytensor.link.numba.cache import compile_numba_function_src
-from pytensor.link.numba.dispatch.basic import numba_funcify_ensure_cache
+from pytensor.link.numba.dispatch.basic import numba_funcify_and_cache_key
 
 from mcicjm.likelihood import interpret
 from mcicjm.likelihood.kernels.vectorised import vectorise
@@ -205,7 +206,7 @@ def _data_only(outputs: Sequence[Any], data: Sequence[Any]) -> list[Any]:
 
 def _compile(graph: Any, n_values: int) -> Any:
     _MODE.optimizer.rewrite(graph)
-    function, key = numba_funcify_ensure_cache(graph)
+    function, key = numba_funcify_and_cache_key(graph)
     arrays, at = {}, 4
     for k, variable in enumerate(graph.inputs):
         address = f"{'base + ' * (k < n_values)}table[{at}]"
@@ -224,6 +225,6 @@ def _compile(graph: Any, n_values: int) -> Any:
         "add_multiple": _add_multiple,
         "__name__": __name__,
     }
-    key = key and sha256((key + source).encode()).hexdigest()
+    key = key and sha256(f"{key}{source}{config.numba__fastmath}".encode()).hexdigest()
     wrapper = compile_numba_function_src(source, "log_density", scope, cache_key=key)
     return numba.cfunc(_SIGNATURE, cache=key is not None)(wrapper)
