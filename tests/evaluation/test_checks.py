@@ -119,7 +119,7 @@ def test_replicates_have_as_many_visits_exams_and_events_as_new_studies(entry):
     assert np.mean([sizes(cohort) for cohort in again], axis=0) == pytest.approx(expected, rel=0.04)
 
 
-def test_limits_counts_steps_gaps_and_an_endpoint_are_replicated():
+def test_limits_counts_steps_gaps_and_an_endpoint_are_replicated(caplog):
     people, rng = subjects(150, arm=["a", "b", "c"] * 50), np.random.default_rng(2)
     visits = people[["id"]].merge(pd.DataFrame({"time": np.arange(6.0)}), how="cross")
     visits = visits.assign(
@@ -141,7 +141,10 @@ def test_limits_counts_steps_gaps_and_an_endpoint_are_replicated():
     fit, limits = model.at(values, frame), {"y": {"lower": 1.3}}
     cohort, _ = jm.simulate(fit, people, visits=visits, limits=limits, random_seed=3)
     cohort = cohort.with_column("subjects", "arm", gappy["arm"])
-    table = jm.predictive_check(fit, cohort, draws=20)
+    caplog.clear()
+    with caplog.at_level("INFO", "mcicjm"):
+        table = jm.predictive_check(fit, cohort)
+    assert "Derived" not in caplog.text
     assert {("incidence", "relapse"), ("trend", "k")} <= set(p_values(table).index)
     assert table["observed"].between(table["lower"], table["upper"]).mean() > 0.75
     assert table.query("check == 'distribution' and name == 'y'")["x"].min() == np.log(1.3)

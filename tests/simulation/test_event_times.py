@@ -57,7 +57,7 @@ def invert(events, values, levels=LEVELS, horizon=HORIZON):
     fit = jm.JointModel(MARKER, events).at(MARKER_VALUES | values, COHORT)
     design, vector = design_of(fit), parameter_draws(fit)[0, 0]
     effects, levels = EFFECTS[: len(design.effects)], dict(zip(events, levels, strict=False))
-    return inversion.event_times(design, COHORT, vector, effects, levels, horizon)
+    return inversion.EventTimes(design, COHORT, horizon)(vector, effects, levels)
 
 
 def by_quadrature(log_hazard, levels, breaks=lambda i: ()):

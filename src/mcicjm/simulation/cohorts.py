@@ -13,19 +13,19 @@ import pandas as pd
 import xarray as xr
 from numpy.typing import ArrayLike
 
-from mcicjm.data import CENSORED, Cohort, derive_endpoint
+from mcicjm.data import Cohort
 from mcicjm.design import Design
 from mcicjm.errors import DataError, ExtrapolationWarning, ModelError, first_few
 from mcicjm.fits import design_of, parameter_draws
 from mcicjm.simulation import schedules
-from mcicjm.simulation.event_times import event_times
+from mcicjm.simulation.event_times import EventTimes
+from mcicjm.simulation.follow_up import end_at, fill_gaps, follow, planned_cohort
 from mcicjm.simulation.readings import Draw, as_reported, marker_columns, read_limits
-from mcicjm.simulation.schedules import SUBJECT, Entrants, due
+from mcicjm.simulation.schedules import ATTENDED, SUBJECT, Entrants, due
 from mcicjm.spec.base import is_number
 from mcicjm.spec.seeds import generator
 
 type Schedule = ArrayLike | pd.DataFrame
-ATTENDED = "\0attended"
 
 
 class Simulation(NamedTuple):
@@ -116,9 +116,8 @@ def simulate(
     entrants = Entrants.read(design, subjects, entry_time)
     columns = marker_columns(design, set(entrants.frame.columns))
     assay_limits = read_limits(design, limits, columns)
-    hidden = design.model.hidden
 
-    plans = _read_plans(design, visits, exams, columns, entrants)
+    plans = read_plans(design, visits, exams, columns, entrants)
     kept = schedules.per_schedule("compliance", compliance, 1.0, most=1.0)
     errors = schedules.per_schedule("jitter", jitter, 0.0, most=np.inf)
     for name, plan in plans.items():
@@ -131,25 +130,17 @@ def simulate(
         )
     horizon = float(end.max() if horizon is None else horizon)
 
-    noise = rng.standard_normal((len(design.effects), len(entrants)))
-    drawn = Draw(design, vectors[draw], design.covariance_factor(vectors[draw]) @ noise, rng)
-    entrants, planned = _planned_cohort(drawn, entrants, plans, columns, end, horizon)
-    levels = {name: rng.standard_exponential(len(entrants)) for name in design.hazards}
-    if hidden is not None:
-        levels[hidden] *= rng.random(len(entrants)) >= drawn.scalar(hidden, "prevalence")
-    times = event_times(design, planned, drawn.parameters, drawn.effects, levels, horizon)
-
-    exit, status, results = _follow_up(drawn, planned, times, end)
-    readings = None
-    if "visits" in plans:
-        seen = planned.with_outcome(exit, None)
-        readings = _readings(drawn, seen, columns)
+    drawn = Draw.of(design, vectors[draw], len(entrants), rng)
+    planned = planned_cohort(design, entrants, plans, columns, end, horizon)
+    planned, filled = fill_gaps(drawn, planned, columns)
+    seen, times = follow(drawn, planned, EventTimes(design, planned, horizon), columns, end)
+    if (readings := seen.measurements) is not None:
         for name, own in assay_limits.items():
             readings[columns[name]] = as_reported(readings[columns[name]], own, seen)
         readings = _without_missed(design, readings, columns)
-    cohort = entrants.cohort(readings, results, exit, status)
-    for name, rule in design.model.endpoints.items():
-        cohort = derive_endpoint(cohort, rule, name, backdate=False)
+    entrants = dataclasses.replace(entrants, frame=entrants.frame.assign(**filled))
+    cohort = entrants.cohort(readings, seen.exams, seen.exit_time, seen.status)
+    cohort = end_at(design.model.endpoints, cohort)
     if len(vectors) > 1 and (longest := cohort.exit_time.max()) > design.horizon:
         warnings.warn(
             f"Follow-up is simulated up to time {longest:.4g}, but the fit saw none after "
@@ -172,7 +163,7 @@ def _choose(draw: Any, count: int, rng: np.random.Generator) -> int:
     return chosen if draw is None else int(draw)
 
 
-def _read_plans(
+def read_plans(
     design: Design, visits: Any, exams: Any, columns: Mapping[str, str], entrants: Entrants
 ) -> dict[str, pd.DataFrame]:
     """The schedules that were given, as tables."""
@@ -195,85 +186,6 @@ def _read_plans(
             "The model says nothing of them: remove those rows."
         )
     return plans
-
-
-def _planned_cohort(
-    drawn: Draw,
-    entrants: Entrants,
-    plans: Mapping[str, pd.DataFrame],
-    columns: Mapping[str, str],
-    end: np.ndarray,
-    horizon: float,
-) -> tuple[Entrants, Cohort]:
-    """A cohort with every planned row and complete covariates, but no readings or results."""
-    design, roles = drawn.design, entrants.roles
-
-    def rows(name: str, until: np.ndarray, blank: Mapping[str, Any]) -> pd.DataFrame | None:
-        if name not in plans:
-            return None
-        plan = plans[name]
-        plan = plan[plan[roles.time].to_numpy() <= until[plan[SUBJECT]]]
-        plan = plan[plan[ATTENDED]].drop(columns=ATTENDED) if name == "exams" else plan
-        ids = entrants.ids(plan[SUBJECT].to_numpy())
-        return plan.drop(columns=SUBJECT).assign(**{roles.id: ids}, **blank)
-
-    given = {*entrants.frame.columns, *plans.get("visits", ())}
-    absent = [item for item in design.incomplete if item.name not in given]
-    baseline = {item.name: np.nan for item in absent if not item.per_visit}
-    entrants = dataclasses.replace(entrants, frame=entrants.frame.assign(**baseline))
-    blank = [*columns.values(), *(item.name for item in absent if item.per_visit)]
-    # A step function shapes the true event times after censoring too.
-    stepped = any(factor.paths for factor in design.factors())
-    until = np.full(len(end), horizon) if stepped else end
-    visits = rows("visits", until, dict.fromkeys(blank, np.nan))
-    cohort = entrants.cohort(visits, rows("exams", end, {roles.result: False}), horizon)
-
-    if design.incomplete:
-        needed = design.needed({name: _due(cohort, name) for name in columns})
-    for item in design.incomplete:
-        if (values := drawn.fill_covariate(item, cohort, needed)) is not None:
-            table = "measurements" if item.per_visit else "subjects"
-            cohort = cohort.with_column(table, item.name, values)
-            if not item.per_visit:
-                frame = entrants.frame.assign(**{item.name: values})
-                entrants = dataclasses.replace(entrants, frame=frame)
-    return entrants, cohort
-
-
-def _due(cohort: Cohort, marker: str) -> np.ndarray:
-    """The visits at which a marker is scheduled, and which the subject attends."""
-    flags = [cohort.column("measurements", name) == 1 for name in (due(marker), ATTENDED)]
-    return np.logical_and.reduce(flags)
-
-
-def _follow_up(
-    drawn: Draw, planned: Cohort, times: Mapping[str, np.ndarray], end: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, pd.DataFrame | None]:
-    """When and how each subject's follow-up ends, and the exams up to then."""
-    event, hidden = drawn.design.hidden_event, drawn.design.model.hidden
-    exact = {name: time for name, time in times.items() if name != hidden} | {CENSORED: end}
-    candidates = np.array(list(exact.values()))
-    exit, status = candidates.min(axis=0), np.array(list(exact), object)[candidates.argmin(axis=0)]
-    exams = planned.exams
-    if event is None or hidden is None or exams is None:
-        return exit, status, None
-    subject, positive = planned.exam_subject, drawn.exam_results(planned, times[hidden])
-    # Exams at one time come in no particular order, so all of them are held.
-    held = planned.exam_time <= exit[subject]
-    if event.after_positive != "continue":
-        found = held & positive
-        np.minimum.at(exit, subject[found], planned.exam_time[found])
-        status[subject[found]] = hidden
-        held = planned.exam_time <= exit[subject]
-    exams[exams.columns[2]] = positive
-    return exit, status, exams[held]
-
-
-def _readings(drawn: Draw, cohort: Cohort, columns: Mapping[str, str]) -> pd.DataFrame:
-    for name, column in columns.items():
-        values = drawn.marker(name, column, cohort, _due(cohort, name))
-        cohort = cohort.with_column("measurements", column, values)
-    return cohort.measurements
 
 
 def _without_missed(

@@ -108,6 +108,13 @@ class Draw:
     effects: np.ndarray
     rng: np.random.Generator
 
+    @classmethod
+    def of(
+        cls, design: Design, parameters: np.ndarray, subjects: int, rng: np.random.Generator
+    ) -> Draw:
+        noise = rng.standard_normal((len(design.effects), subjects))
+        return cls(design, parameters, design.covariance_factor(parameters) @ noise, rng)
+
     def scalar(self, submodel: str, term: str) -> float:
         layout, key = self.design.layout, (submodel, term)
         return layout.fixed[key] if key in layout.fixed else self.parameters[layout.position[key]]

@@ -18,7 +18,7 @@ from mcicjm.spec.base import is_number
 
 MOST_ROWS = 50_000_000
 # Working columns of a schedule, under names that no table of a user has.
-SUBJECT, REPEAT = "\0subject", "\0repeat"
+SUBJECT, REPEAT, ATTENDED = "\0subject", "\0repeat", "\0attended"
 
 
 def due(marker: str) -> str:

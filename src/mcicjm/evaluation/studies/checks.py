@@ -16,6 +16,7 @@ from mcicjm.errors import DataError, InputError, ModelError
 from mcicjm.evaluation.studies.replicates import Replicator, read_markers
 from mcicjm.fits import design_of
 from mcicjm.results import observed_incidence
+from mcicjm.results.curves import curve_times
 from mcicjm.results.draws import pick_draws
 from mcicjm.results.intervals import interval
 from mcicjm.spec.seeds import generator
@@ -82,6 +83,8 @@ def predictive_check(
         raise DataError("A check needs each subject's status. Give it in subjects.")
     cohort, rng = design.conform(cohort), generator(random_seed)
     make_arrays(design, cohort)  # so that a fault of the cohort is not put down to the draws
+    if len(vectors) > 1:
+        curve_times(design, cohort.exit_time.max())  # warns of extrapolation
     replicator = Replicator(design, vectors, cohort)
     measure = _statistics(design, cohort, replicator.endings)
     if not (observed := measure(cohort)):

@@ -7,19 +7,23 @@ if an event ended that record too. For censoring times this is the reverse Kapla
 
 from __future__ import annotations
 
-import copy
-import dataclasses
-
 import numpy as np
 import pandas as pd
 
 from mcicjm.data import Cohort, Readings
+from mcicjm.data.rearranging import with_rows
 from mcicjm.design import Design
 from mcicjm.design.frames import ranks_of, starts_of
-from mcicjm.fits.format import make_fit
+from mcicjm.log import logger
 from mcicjm.results.profiles import family_columns
-from mcicjm.simulation import simulate
-from mcicjm.simulation.readings import marker_columns
+from mcicjm.simulation.cohorts import read_plans
+from mcicjm.simulation.event_times import EventTimes
+from mcicjm.simulation.follow_up import end_at, fill_gaps, follow, planned_cohort
+from mcicjm.simulation.readings import Draw, marker_columns
+from mcicjm.simulation.schedules import ATTENDED, Entrants
+
+# On a cumulative hazard. No check could show less, and finer panels must be built for each draw.
+TOLERANCE = 1e-3
 
 
 def read_markers(design: Design, cohort: Cohort) -> dict[str, Readings]:
@@ -36,38 +40,51 @@ class Replicator:
 
     def __init__(self, design: Design, vectors: np.ndarray, cohort: Cohort) -> None:
         model, event = design.model, design.hidden_event
+        entrants = Entrants.read(design, cohort, None)
+        cohort = cohort.take(entrants.order)
         statuses = np.full(len(cohort), None) if cohort.status is None else cohort.status
         # An endpoint that is nobody's status did not end follow-up in this study.
-        endpoints = {name: rule for name, rule in model.endpoints.items() if name in statuses}
+        self._endpoints = {name: rule for name, rule in model.endpoints.items() if name in statuses}
         goes_on = model.hidden if event and event.after_positive == "continue" else None
-        self.endings = [name for name in [*model.events, *endpoints] if name != goes_on]
+        self.endings = [name for name in [*model.events, *self._endpoints] if name != goes_on]
+        self._design, self._vectors = design, vectors
         self._ended, self._cohort = np.isin(statuses, self.endings), cohort
-        design = copy.copy(design)
-        design.model = dataclasses.replace(model, endpoints=endpoints)
-        self._fit = make_fit(design, vectors[None])
-        self._visits = _visit_plan(design, cohort)
-        self._exams = cohort.exams if event else None
-        if self._exams is not None:
-            self._exams = self._exams.drop(columns=self._exams.columns[2])
-        self._paths = {name for factor in design.factors() for name in factor.paths}
+
+        exams = cohort.exams if event else None
+        exams = None if exams is None else exams.drop(columns=cohort.roles.result)
+        self._columns = columns = marker_columns(design, set(entrants.frame.columns))
+        plans = read_plans(design, _visit_plan(design, cohort), exams, columns, entrants)
+        plans = {name: plan.assign(**{ATTENDED: True}) for name, plan in plans.items()}
+        self._horizon = horizon = float(cohort.exit_time.max())
+        self._plan = planned_cohort(design, entrants, plans, columns, cohort.exit_time, horizon)
+        self._event_times = EventTimes(design, self._plan, horizon, TOLERANCE)
+        paths = {name for factor in design.factors() for name in factor.paths}
+        self._paths = paths & set(self._plan.names("measurements"))
 
     def __call__(self, draw: int, rng: np.random.Generator) -> Cohort:
-        cohort = self._cohort
+        design, plan = self._design, self._plan
         stretches, censoring = self._borrow(rng)
-        plans = {}
-        if self._visits is not None:
-            visits = self._extend(self._visits, cohort.visit_subject, cohort.visit_time, stretches)
-            # As in a prediction, a step function keeps the subject's own last value.
-            for name in self._paths & set(visits.columns):
-                visits[name] = visits[name].mask(visits.index >= len(self._visits))
-            plans["visits"] = visits
-        if self._exams is not None:
-            plans["exams"] = self._extend(
-                self._exams, cohort.exam_subject, cohort.exam_time, stretches
-            )
-        return simulate(
-            self._fit, cohort, **plans, censoring=censoring, draw=draw, random_seed=rng
-        ).cohort
+        rows, subject = self._extend(plan.exam_subject, plan.exam_time, stretches)
+        plan = with_rows(plan, "exams", rows, subject)
+        rows, subject = self._extend(plan.visit_subject, plan.visit_time, stretches)
+        borrowed = subject != plan.visit_subject[rows]
+        plan = with_rows(plan, "measurements", rows, subject)
+        # As in a prediction, a step function keeps the subject's own last value.
+        for name in self._paths:
+            values = plan.column("measurements", name).mask(borrowed)
+            plan = plan.with_column("measurements", name, values)
+        drawn = Draw.of(design, self._vectors[draw], len(plan), rng)
+        filled, _ = fill_gaps(drawn, plan, self._columns)
+        times = self._event_times
+        if filled is not plan:
+            times = EventTimes(design, filled, self._horizon, TOLERANCE)
+        cohort, _ = follow(drawn, filled, times, self._columns, censoring)
+        # What an endpoint cuts from a replicate is no news about the user's data.
+        disabled, logger.disabled = logger.disabled, True
+        try:
+            return end_at(self._endpoints, cohort)
+        finally:
+            logger.disabled = disabled
 
     def _borrow(self, rng: np.random.Generator) -> tuple[list[np.ndarray], np.ndarray]:
         """The borrowed stretches as (subject, lender, start), and each subject's censoring time."""
@@ -90,9 +107,9 @@ class Replicator:
         return [np.concatenate(part) for part in zip(*stretches, strict=True)], exit[last]
 
     def _extend(
-        self, plan: pd.DataFrame, owner: np.ndarray, time: np.ndarray, stretches: list[np.ndarray]
-    ) -> pd.DataFrame:
-        """A schedule with the borrowed rows added. Their index continues that of the own rows."""
+        self, owner: np.ndarray, time: np.ndarray, stretches: list[np.ndarray]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """A schedule's rows with the borrowed ones added, and the subject of each."""
         cohort, (subjects, lenders, begin) = self._cohort, stretches
         starts = starts_of(owner, len(cohort))
         stretch, rank = ranks_of(np.diff(starts)[lenders])
@@ -112,8 +129,7 @@ class Replicator:
         repeated = (order >= len(time)) & (gap < gaps(owner, time)[rows] / 2)
         appointment = np.cumsum((gap != 0) | (np.diff(subject, prepend=-1) != 0))
         keep = ~np.isin(appointment, appointment[repeated])
-        extended = plan.iloc[rows[keep]].set_axis(order[keep])
-        return extended.assign(**{cohort.id_name: cohort.ids.array[subject[keep]]})
+        return rows[keep], subject[keep]
 
 
 def _visit_plan(design: Design, cohort: Cohort) -> pd.DataFrame | None:
