@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property, reduce
 from typing import Any
 
 import numpy as np
@@ -24,18 +25,24 @@ from mcicjm.likelihood.replicas import Answer, Question, Replicas
 _HIGHEST = 200.0  # a log hazard above this means the same, but its sums would overflow
 
 
-def _shares(log_parts: Sequence[Any]) -> Any:
-    """Each part's share of their sum. Parts that are all zero, as on an empty step, share alike."""
-    if len(log_parts) == 1:
-        return [1.0]
-    logs = pt.stack(log_parts)
-    parts = pt.exp(logs - logs.max(axis=0))
-    shares = parts / parts.sum(axis=0)
-    return pt.where(pt.isnan(shares), 1 / len(log_parts), shares)
+def _share_out(total: Tensor, nodes: HazardGraph, log_densities: Sequence[Tensor]) -> list[Tensor]:
+    """Divide each step's total as the densities' integrals do, or alike if all are zero."""
+    if len(log_densities) == 1:
+        return [total]
+    logs = [nodes.log_integral(log)[0] for log in log_densities]
+    top = reduce(pt.maximum, logs)
+    parts = [pt.exp(log - top) for log in logs]
+    whole = sum(parts[1:], parts[0])
+    return [total * pt.where(pt.isnan(whole), 1 / len(parts), part / whole) for part in parts]
 
 
 def _fraction(log_value: Tensor) -> Tensor:
     return pt.where(pt.isnan(log_value), 0.0, pt.exp(pt.minimum(log_value, 0.0)))
+
+
+def _take(values: Tensor, rows: np.ndarray) -> Tensor:
+    """Given a plain array as an index, PyTensor would go through its elements in Python."""
+    return values[pt.constant(rows)]
 
 
 def _node_case(hazard: HazardGraph) -> np.ndarray:
@@ -44,7 +51,7 @@ def _node_case(hazard: HazardGraph) -> np.ndarray:
 
 def _ill_log_hazard(hazard: HazardGraph) -> Tensor:
     return pt.minimum(
-        hazard.log_hazard + hazard.onset_effect[_node_case(hazard)][:, None], _HIGHEST
+        hazard.log_hazard + _take(hazard.onset_effect, _node_case(hazard))[:, None], _HIGHEST
     )
 
 
@@ -73,48 +80,57 @@ def _mean_wait(onset: HazardGraph, others: Sequence[HazardGraph], segments: Segm
 class Passage:
     """What can happen over each step, if only these hazards act. ``onset`` may be None.
 
-    Attributes
-    ----------
-    stays_healthy, first
-        From healthy: the chance of no event, and for each event (onset first) that of coming first.
+    ``coupled`` says whether onset changes any of the others. If not, they are independent of it.
     """
 
     def __init__(
-        self, onset: HazardGraph | None, others: Sequence[HazardGraph], segments: Segments
+        self,
+        onset: HazardGraph | None,
+        others: Sequence[HazardGraph],
+        segments: Segments,
+        coupled: bool = False,
     ) -> None:
-        self.onset, self.others, self.segments = onset, others, segments
-        hazards = [onset, *others] if onset else list(others)
-        cumulative = [pt.exp(hazard.log_cumulative) for hazard in hazards]
-        log_stay = -sum(cumulative[1:], cumulative[0])
-        self.stays_healthy, leaves = pt.exp(log_stay), -pt.expm1(log_stay)
-        self.first = [leaves]
-        if len(hazards) > 1:
-            logs = [pt.minimum(hazard.log_hazard, _HIGHEST) for hazard in hazards]
-            spent = _spent(hazards[0], logs)
-            self._log_densities = [log_hazard - spent for log_hazard in logs]
-            shares = _shares([hazards[0].log_integral(log)[0] for log in self._log_densities])
-            self.first = [leaves * shares[k] for k in range(len(hazards))]
+        self.onset, self.others, self.segments, self.coupled = onset, others, segments, coupled
+        self._hazards = [onset, *others] if onset else list(others)
+        cumulative = [pt.exp(hazard.log_cumulative) for hazard in self._hazards]
+        self._log_stay = -sum(cumulative[1:], cumulative[0])
+        self.stays_healthy = pt.exp(self._log_stay)
 
+    @cached_property
+    def _log_densities(self) -> list[Tensor]:
+        logs = [pt.minimum(hazard.log_hazard, _HIGHEST) for hazard in self._hazards]
+        spent = _spent(self._hazards[0], logs)
+        return [log_hazard - spent for log_hazard in logs]
+
+    @cached_property
+    def first(self) -> list[Tensor]:
+        """From healthy, each event's chance of coming first, beginning with onset."""
+        return _share_out(-pt.expm1(self._log_stay), self._hazards[0], self._log_densities)
+
+    @cached_property
     def illness(self) -> tuple[Tensor, Tensor]:
         """The chances of falling ill and lasting the step, and of lasting it if ill already."""
         assert self.onset is not None
-        if not self.others:
-            return self.first[0], pt.ones_like(self.first[0])
-        moves = transitions(self.onset, [*self.others], self.segments.case, _node_case(self.onset))
+        if not self.coupled:
+            falls_ill = -pt.expm1(-pt.exp(self.onset.log_cumulative))
+            if not self.others:
+                return falls_ill, pt.ones_like(falls_ill)
+            lasts = Passage(None, self.others, self.segments).stays_healthy
+            return falls_ill * lasts, lasts
+        cases = pt.constant(self.segments.case), pt.constant(_node_case(self.onset))
+        moves = transitions(self.onset, [*self.others], *cases)
         return pt.minimum(_fraction(moves[1]), self.first[0]), pt.exp(moves[2])
 
-    def after_onset(self, falls_ill: Tensor, stays_ill: Tensor) -> list[Tensor]:
-        """For each other event, its chance from healthy by way of onset; then each from ill."""
-        if len(self.others) < 2:
-            return [self.first[0] - falls_ill, 1 - stays_ill] * len(self.others)
-        onset, logs = self.others[0], [_ill_log_hazard(hazard) for hazard in self.others]
-        spent = _spent(onset, logs)
-        log_ill = pt.log(_spent(onset, [self._log_densities[0] + spent])) - spent
-        found = []
-        for total, log_mass in [(self.first[0] - falls_ill, log_ill), (1 - stays_ill, -spent)]:
-            shares = _shares([onset.log_integral(log + log_mass)[0] for log in logs])
-            found += [total * shares[k] for k in range(len(logs))]
-        return found
+    def other_events(self) -> list[Tensor]:
+        """For each other event, its chance from healthy, even after onset; then each from ill."""
+        if not self.coupled:
+            return Passage(None, self.others, self.segments).first * 2 if self.others else []
+        nodes, logs = self.others[0], [_ill_log_hazard(hazard) for hazard in self.others]
+        spent, (falls_ill, stays_ill) = _spent(nodes, logs), self.illness
+        log_ill = pt.log(_spent(nodes, [self._log_densities[0] + spent])) - spent
+        after = _share_out(self.first[0] - falls_ill, nodes, [log + log_ill for log in logs])
+        from_ill = _share_out(1 - stays_ill, nodes, [log - spent for log in logs])
+        return [*(a + b for a, b in zip(self.first[1:], after, strict=True)), *from_ill]
 
 
 class History:
@@ -152,22 +168,34 @@ class History:
         exit = segments.upper[steps.last]
         since = _mean_wait(hazards[str(design.model.hidden)], changed, segments)
         since += exit[steps.case] - segments.upper
-        during = self.shares[np.arange(len(steps.case)) + 2 * steps.case + 1] * since
-        before = self.shares[steps.history_starts[:-1]] * (exit - segments.lower[steps.starts[:-1]])
+        during = _take(self.shares, np.arange(len(steps.case)) + 2 * steps.case + 1) * since
+        before = _take(self.shares, steps.history_starts[:-1])
+        before *= exit - segments.lower[steps.starts[:-1]]
         return kernels.ragged_sum(during, steps.starts) + before
 
 
-class Onset(Question):
-    """The time since onset (as a fraction of ``unit``), then the chance of onset by each cut."""
+class Ill(Question):
+    """The chance of onset by the end of the record. With ``unit``, then the time ill in it."""
 
-    def __init__(self, cuts: np.ndarray, unit: float) -> None:
-        self.cuts, self.size, self._unit = cuts, cuts.shape[1] + 1, unit
+    def __init__(self, subjects: int, unit: float | None = None) -> None:
+        self.cuts, self.size, self._unit = np.zeros((subjects, 0)), 1 + bool(unit), unit
 
     def ask(self, replicas: Replicas) -> Answer:
-        assert self.cuts is not None
         history = History(replicas)
-        tensors = [history.time_ill(), history.ill_by(self.cuts[replicas.subject])]
-        return tensors, lambda parameters, time, ill: np.vstack([time / self._unit, ill.T])
+        timed = [history.time_ill() / self._unit] if self._unit else []
+        return [history.ill(), *timed], lambda _, *values: np.array(values)
+
+
+class Onset(Question):
+    """The chance of onset by each of the ``cuts``, shaped (subjects, times)."""
+
+    cuts: np.ndarray
+
+    def __init__(self, cuts: np.ndarray) -> None:
+        self.cuts, self.size = cuts, cuts.shape[1]
+
+    def ask(self, replicas: Replicas) -> Answer:
+        return [History(replicas).ill_by(self.cuts[replicas.subject])], lambda _, ill: ill.T
 
 
 class Future(Question):
@@ -191,7 +219,9 @@ class Future(Question):
 
     def passage(self, replicas: Replicas) -> Passage:
         hazards, segments = self.hazards(replicas)
-        return Passage(hazards.get(str(self.hidden)), [hazards[n] for n in self.others], segments)
+        coupled = any(hazard.has_onset for hazard in replicas.evaluator.design.hazards.values())
+        others = [hazards[name] for name in self.others]
+        return Passage(hazards.get(str(self.hidden)), others, segments, coupled)
 
     def ill(self, replicas: Replicas) -> Tensor:
         return History(replicas).ill() if self.hidden else pt.zeros(1)
@@ -260,8 +290,8 @@ class NetRisk(Future):
         tensors: list[Any] = []
         for name in self.events:
             if replicas.evaluator.design.hazards[name].has_onset:
-                passage = Passage(hazards[str(self.hidden)], [hazards[name]], segments)
-                tensors += [passage.stays_healthy, *passage.illness()]
+                passage = Passage(hazards[str(self.hidden)], [hazards[name]], segments, True)
+                tensors += [passage.stays_healthy, *passage.illness]
             else:
                 stays = pt.exp(-pt.exp(hazards[name].log_cumulative))
                 none = pt.zeros_like(stays)
@@ -293,9 +323,7 @@ class Observed(Future):
 
     def ask(self, replicas: Replicas) -> Answer:
         passage, count = self.passage(replicas), len(self.others)
-        illness, exams = passage.illness(), self.exams[replicas.subject].T.astype(float)
-        after = passage.after_onset(*illness)
-        from_healthy = [a + b for a, b in zip(passage.first[1:], after[:count], strict=True)]
+        exams = self.exams[replicas.subject].T.astype(float)
 
         def finish(parameters: np.ndarray, ill: np.ndarray, *values: np.ndarray) -> np.ndarray:
             sensitivity, specificity = self.accuracy(parameters) if self.accuracy else (1, 1)
@@ -310,7 +338,7 @@ class Observed(Future):
             running(np.add, result[:-1].swapaxes(0, 1))
             return np.minimum(result.reshape(self.size, -1), 1)
 
-        moves = [passage.stays_healthy, *illness, *from_healthy, *after[count:]]
+        moves = [passage.stays_healthy, *passage.illness, *passage.other_events()]
         return [self.ill(replicas), *moves], finish
 
 
@@ -329,8 +357,9 @@ class Course(Future):
     def ask(self, replicas: Replicas) -> Answer:
         passage, history = self.passage(replicas), History(replicas)
         assert passage.onset is not None
-        falls_ill, stays_ill = passage.illness()
-        waited = falls_ill * _mean_wait(passage.onset, passage.others, passage.segments)
+        falls_ill, stays_ill = passage.illness
+        changed = passage.others if passage.coupled else []
+        waited = falls_ill * _mean_wait(passage.onset, changed, passage.segments)
         start = [history.ill(), history.time_ill() / self._unit]
         moves = [passage.stays_healthy, falls_ill, stays_ill, waited / self._unit]
         return [*start, *moves], lambda _, *v: np.vstack([*v[:2], *self.by_step(v[2:])])

@@ -191,7 +191,7 @@ class _Sampler:
                 f"One subject's samples would take {kept.max() * 8 / 1e9:.1f} GB. "
                 "Ask for fewer times, or lower draws= or samples=."
             )
-        rows = self.rows[subjects] * 2.0 ** self.splits[subjects] * min(samples, LEAST_SAMPLES)
+        rows = self.rows[subjects] * 2.0 ** self.splits[subjects]
         load = np.cumsum(np.maximum(rows / GRAPH_ROWS, kept / ANSWERS))
         even = np.ceil(load * np.ceil(load[-1]) / load[-1] - 1e-9)
         return np.split(subjects, np.flatnonzero(np.diff(even)) + 1)
@@ -199,8 +199,10 @@ class _Sampler:
     def _replicas(self, subjects: np.ndarray, samples: int, passes: int = 1) -> Replicas:
         """A graph with these subjects in it: the last one, unless a new one would be quicker."""
         rows = self.rows * 2.0**self.splits
-        # A pass has a fixed cost worth about 30,000 rows, and building costs about 40 passes.
-        copies = min(samples, max(int(_power_of_two(40_000 / rows[subjects].sum())), LEAST_SAMPLES))
+        # A pass has a fixed cost worth about 30,000 rows, and building costs about 40 passes. The
+        # cost of both is then least at this many copies.
+        best = np.sqrt(30_000 * passes * samples / (40 * rows[subjects].sum()))
+        copies = min(samples, int(_power_of_two(min(best, GRAPH_ROWS / 2 / rows[subjects].sum()))))
 
         def cost(subjects: np.ndarray, copies: int, extra: int) -> float:
             return (30_000 + rows[subjects].sum() * copies) * (passes * samples / copies + extra)
@@ -213,16 +215,23 @@ class _Sampler:
         self._built = Replicas(self.block, subjects, copies, self.splits)
         return self._built
 
+    def _at_typical(self, replicas: Replicas, points: np.ndarray, answer: bool) -> np.ndarray:
+        """The joint log density at the typical parameters, and then any answers."""
+        count, proposals = points.shape[1], self.proposals.take(replicas.subjects)
+        points = np.tile(points, max(replicas.copies // count, 1))
+        parts = [
+            replicas.run(self.typical, self.typical_chol, proposals.place(part), answer)
+            for part in np.split(points, points.shape[1] // replicas.copies, axis=1)
+        ]
+        return np.concatenate(parts, axis=2)[:, :, : count * replicas.completions]
+
     def _pilot(self, subjects: np.ndarray, points: Points) -> np.ndarray:
         """The log weights at the typical parameters, shaped (subjects, samples)."""
         count = points.values.shape[1]
         replicas = self._replicas(subjects, count)
         proposals = self.proposals.take(replicas.subjects)
-        parts = [
-            replicas.run(self.typical, self.typical_chol, proposals.place(part), answer=False)[0]
-            for part in np.split(points.values, count // replicas.copies, axis=1)
-        ]
-        log_joint = _possible(np.hstack(parts)).reshape(len(replicas.subjects), count, -1)
+        (log_joint,) = self._at_typical(replicas, points.values, answer=False)
+        log_joint = _possible(log_joint).reshape(len(replicas.subjects), count, -1)
         log_weights = np.logaddexp.reduce(log_joint, axis=2) - proposals.log_density(points)
         log_weights = log_weights[np.searchsorted(replicas.subjects, subjects)]
         self._require_possible(subjects, log_weights.max(axis=1))
@@ -255,20 +264,15 @@ class _Sampler:
 
     def _refine(self, subjects: np.ndarray) -> None:
         """Halve each subject's panels until the 7- and 15-point rules agree."""
-        copies = min(4, self.least)
-        probes = self.points(0, LEAST_SAMPLES).values[:, :copies].clip(-1.5, 1.5) * 1.5
+        probes = self.points(0, LEAST_SAMPLES).values[:, : min(4, self.least)].clip(-1.5, 1.5) * 1.5
 
         def evaluate(replicas: Replicas) -> np.ndarray:
-            points = np.tile(probes, replicas.copies // copies)
-            samples = self.proposals.take(replicas.subjects).place(points)
-            log_joint, answers = replicas.run(self.typical, self.typical_chol, samples)
-            assert answers is not None
             own = np.searchsorted(replicas.subjects, subjects)
-            return np.vstack([log_joint[None], answers])[:, own, : copies * replicas.completions]
+            return self._at_typical(replicas, probes, answer=True)[:, own]
 
         coarse = self._replicas(subjects, self.least, len(self.draws))
         while True:
-            fine = evaluate(Replicas(self.block, subjects, copies, self.splits, order=15))
+            fine = evaluate(Replicas(self.block, subjects, 1, self.splits, order=15))
             with np.errstate(invalid="ignore"):
                 gaps = np.nan_to_num(np.abs(evaluate(coarse) - fine), nan=0.0, posinf=0.0)
             # A probe at which the record is all but impossible does not matter.
@@ -281,7 +285,7 @@ class _Sampler:
                 return
             self.splits[subjects] += 1
             self._built = None
-            coarse = Replicas(self.block, subjects, copies, self.splits)
+            coarse = Replicas(self.block, subjects, 1, self.splits)
 
     def _needed(self, subjects: np.ndarray, efficiency: np.ndarray) -> np.ndarray:
         """Samples per draw that keep the bias small and the effective size at half the least."""
@@ -319,16 +323,14 @@ class _Sampler:
         if len(replicas.subjects) > len(subjects):
             own = np.searchsorted(replicas.subjects, subjects)
         points = self.points(0, draws * count)
-        log_weights = np.empty((len(subjects), draws * count // copies, copies * completions))
-        answers = np.empty((self.question.size, *log_weights.shape))
-        passes = log_weights.shape[1]
+        passes = draws * count // copies
+        found = np.empty((1 + self.question.size, len(subjects), passes, copies * completions))
         blocks = np.stack(np.split(points.values, passes, axis=1))
         shifts = (self.block.first + replicas.subjects) * (count // copies) if self.stagger else 0
         for k in range(passes):
             draw, samples = k * copies // count, proposals.place(blocks[(k + shifts) % passes])
-            log_joint, found = replicas.run(self.draws[draw], self.chols[draw], samples)
-            assert found is not None
-            log_weights[:, k], answers[:, :, k] = log_joint[own], found[:, own]
+            found[:, :, k] = replicas.run(self.draws[draw], self.chols[draw], samples)[:, own]
+        log_weights, answers = found[0], found[1:]
         log_proposal = self.proposals.take(subjects).log_density(points)
         if self.stagger:
             for row, subject in zip(log_proposal, subjects, strict=True):

@@ -17,6 +17,7 @@ from pytensor.graph import Apply, Constant
 from pytensor.graph.traversal import toposort
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 
+from mcicjm.likelihood.kernels.elementwise import exp_each, log1p_each
 from mcicjm.likelihood.kernels.op import Kernel
 
 
@@ -24,14 +25,20 @@ def _power(base: np.ndarray, exponent: np.ndarray) -> np.ndarray:
     return base ** (exponent.item() if exponent.size == 1 else exponent)
 
 
+def _each(kernel: Kernel) -> Callable[[np.ndarray], np.ndarray]:
+    return lambda x: kernel.compiled(x.ravel())[0].reshape(x.shape)
+
+
+_exp, _log1p = _each(exp_each), _each(log1p_each)
 _ELEMENTWISE: dict[type, Callable[..., Any]] = {
     ps.Add: lambda *terms: functools.reduce(np.add, terms),
     ps.Mul: lambda *factors: functools.reduce(np.multiply, factors),
     ps.Sub: np.subtract, ps.TrueDiv: np.divide, ps.Neg: np.negative, ps.Pow: _power,
-    ps.Exp: np.exp, ps.Expm1: np.expm1, ps.Log: np.log, ps.Log1p: np.log1p,
+    ps.Exp: _exp, ps.Expm1: np.expm1, ps.Log: np.log, ps.Log1p: _log1p,
     ps.Maximum: np.maximum, ps.Minimum: np.minimum, ps.Switch: np.where,
-    ps.Softplus: lambda x: np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x))),
-    ps.Log1mexp: lambda x: np.where(x < -0.7, np.log1p(-np.exp(x)), np.log(-np.expm1(x))),
+    ps.IsNan: np.isnan, ps.IsInf: np.isinf, ps.LT: np.less,
+    ps.Softplus: lambda x: np.maximum(x, 0) + _log1p(_exp(-np.abs(x))),
+    ps.Log1mexp: lambda x: np.where(x < -0.7, _log1p(-_exp(x)), np.log(-np.expm1(x))),
 }  # fmt: skip
 
 

@@ -175,10 +175,10 @@ class Replicas:
 
     def run(
         self, parameters: np.ndarray, chol: np.ndarray, samples: np.ndarray, answer: bool = True
-    ) -> tuple[np.ndarray, np.ndarray | None]:
-        """The joint log density, and the answers, at samples (subjects, coordinates, copies).
+    ) -> np.ndarray:
+        """The joint log density and then any answers, at samples (subjects, coordinates, copies).
 
-        The results are shaped (subjects, copies x completions), after an axis for the answers.
+        Each is shaped (subjects, copies x completions).
         """
         count, size = len(self.subjects), self._size
         flat = samples.transpose(1, 0, 2).reshape(samples.shape[1], count * self.copies)
@@ -193,10 +193,9 @@ class Replicas:
             log_prior = log_prior - np.repeat(of_noise, self.completions)
         if not answer:
             (log_density,) = self._density_alone(parameters, effects, noise=noise)
-            return (log_density + log_prior).reshape(count, -1), None
+            return (log_density + log_prior).reshape(1, count, -1)
         function, finish = self._functions
         log_density, *values = function(parameters, effects, noise=noise)
         with np.errstate(all="ignore"):
             answers = finish(parameters, *values)
-        log_joint = (log_density + log_prior).reshape(count, -1)
-        return log_joint, answers.reshape(len(answers), *log_joint.shape)
+        return np.vstack([log_density + log_prior, answers]).reshape(1 + len(answers), count, -1)

@@ -88,9 +88,9 @@ def predict_crossing(
     if exact:
         question = trajectories.Beyond([marker], ahead, given, limits=limits, above=above)
     events, hidden = list(design.hazards), design.model.hidden
-    if competing := set(events) - {hidden}:
-        survival: Question = forecast.FirstEvent(ahead, events, hidden)
-        if hidden:
+    if competing := [name for name in events if name != hidden]:
+        survival: Question = forecast.FirstEvent(ahead, competing, None)
+        if any(hazard.has_onset for hazard in design.hazards.values()):
             survival = forecast.Observed(ahead, events, hidden, exams=np.zeros(ahead.shape, bool))
         question = trajectories.Both(question, survival)
 

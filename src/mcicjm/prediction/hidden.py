@@ -62,19 +62,21 @@ def undetected_risk(
         if (grid > at.time[:, None]).all():
             raise ModelError("Every time is after the landmark. For the future, use predict_risk.")
 
-    from mcicjm.likelihood.forecast import Onset
+    from mcicjm.likelihood.forecast import Ill, Onset
 
     subjects = np.flatnonzero(at.state != NOT_ENTERED)
     cuts = grid * at.scale if times is not None else end[:, None]
     risks, ess = np.full((3, *grid.shape), np.nan), np.full(len(at), np.nan)
     onset = np.full(len(at), np.nan)
-    for part in sampling.run(at, subjects, Onset(cuts[subjects], at.design.horizon)):
-        own, means = subjects[part.subjects], part.mean(part.answers)
-        bounds = part.quantiles(part.answers[1:], sampling.levels)
-        risks[:, own] = np.minimum([means[1:], *bounds], 1).swapaxes(1, 2)
-        ess[own] = part.ess.sum(axis=1)
-        with np.errstate(all="ignore"):
-            onset[own] = end[own] - means[0] * at.design.horizon / means[-1]
+    question = Ill(len(subjects), at.design.horizon) if times is None else Onset(cuts[subjects])
+    for part in sampling.run(at, subjects, question):
+        own, ill = subjects[part.subjects], part.answers[: grid.shape[1]]
+        found = [part.mean(ill), *part.quantiles(ill, sampling.levels)]
+        risks[:, own], ess[own] = np.minimum(found, 1).swapaxes(1, 2), part.ess.sum(axis=1)
+        if times is None:
+            with np.errstate(all="ignore"):
+                share = part.mean(part.answers[1]) / found[0][0]
+            onset[own] = end[own] - share * at.design.horizon
     # Nothing is said of times after the record, and before entry nobody counts as ill.
     risks[:, snap(cuts, end[:, None]) > end[:, None]] = np.nan
     risks[:, cuts < snap(at.known.entry_time[:, None], cuts)] = np.nan
@@ -104,8 +106,8 @@ def _onset_interval(at: Landmarks, sampling: Sampling) -> np.ndarray:
     exams[subject, rank] = cohort.exam_time
     even = np.linspace(cohort.entry_time, cohort.exit_time, ONSET_STEPS + 1, axis=1)
     cuts = np.sort(np.c_[even, exams], axis=1)
-    for part in sampling.run(at, subjects, Onset(cuts, at.design.horizon)):
-        for k, below in zip(part.subjects, part.mean(part.answers[1:]).T, strict=True):
+    for part in sampling.run(at, subjects, Onset(cuts)):
+        for k, below in zip(part.subjects, part.mean(part.answers).T, strict=True):
             after = np.searchsorted(below, levels := below[-1] * np.array(sampling.levels))
             before = np.maximum(after - 1, 0)
             rise = np.where(after > 0, below[after] - below[before], 1)

@@ -57,8 +57,6 @@ class Landmarks:
     def of(cls, idata: xr.DataTree, cohort: Cohort, landmark: Any) -> Landmarks:
         design = design_of(idata)
         require_cohort(cohort)
-        if not len(cohort):
-            raise DataError("The cohort has no subjects to predict for.")
         time = cohort.exit_time if landmark is None else _read_landmarks(cohort, landmark)
         time = snap(snap(time, cohort.exit_time), cohort.entry_time)
         known, hidden, event = cohort.until(time), design.model.hidden, design.hidden_event

@@ -111,18 +111,22 @@ def plan_exams(
 
     subjects = at.followed[end[at.followed] >= at.time[at.followed]]
     events, hidden, unit = list(at.design.hazards), at.design.model.hidden, at.design.horizon
-    question = Course(at.ahead(grid, subjects), events, hidden, unit=unit)
+    lengths = np.diff(np.c_[at.time, grid]) * at.scale / unit
+    # Schedules share many of their times, and nothing happens over a step of no length.
+    moving = lengths[subjects].any(axis=0)
+    moving[0] |= not moving.any()
+    question = Course(at.ahead(grid, subjects)[:, moving], events, hidden, unit=unit)
     last = np.full(len(at), -np.inf)
     np.maximum.at(last, at.known.exam_subject, at.known.exam_time / at.scale)
     risks = np.full((len(at), len(plans), grid.shape[1]), np.nan)
     measures = np.full((len(at), len(plans), len(_MEASURES)), np.nan)
-    ess, lengths = np.full(len(at), np.nan), np.diff(np.c_[at.time, grid]) * at.scale / unit
+    ess = np.full(len(at), np.nan)
     for part in sampling.run(at, subjects, question):
         own = subjects[part.subjects]
         ess[own] = part.ess.sum(axis=1)
         for k, plan in enumerate(plans):
             steps = grid[own], lengths[own], plan.fixed[own], plan.optional[own]
-            found = _follow(part, steps, plan.threshold, last[own], min_gap, accuracy)
+            found = _follow(part, steps, moving, plan.threshold, last[own], min_gap, accuracy)
             risks[own, k], measures[own, k] = found
     measures[:, :, _MEASURES.index("delay")] *= unit / at.scale
 
@@ -224,6 +228,7 @@ def exam_frontier(
 def _follow(
     part: Samples,
     steps: tuple[np.ndarray, ...],
+    moving: np.ndarray,
     threshold: float,
     last: np.ndarray,
     min_gap: float,
@@ -236,17 +241,18 @@ def _follow(
     weights = part.weights / part.weights.shape[1]
     masses = Masses(weights * (1 - part.answers[0]), weights * part.answers[0])
     time_ill = weights * part.answers[1]
-    moves = part.answers[2:].reshape(4, -1, *weights.shape)
+    moves = iter(part.answers[2:].reshape(4, -1, *weights.shape).swapaxes(0, 1))
     risks, (exams, delay, detected) = np.full(steps[0].shape, np.nan), np.zeros((3, len(last)))
 
     def total(values: np.ndarray) -> np.ndarray:
         return values.sum(axis=(1, 2))
 
     for k, (time, length, fixed, optional) in enumerate(zip(*(s.T for s in steps), strict=True)):
-        stays_healthy, falls_ill, stays_ill, waited = moves[:, k]
-        time_ill = (time_ill + masses.ill * length[:, None, None]) * stays_ill
-        time_ill += masses.healthy * waited
-        masses.advance(stays_healthy, falls_ill, stays_ill)
+        if moving[k]:
+            stays_healthy, falls_ill, stays_ill, waited = next(moves)
+            time_ill = (time_ill + masses.ill * length[:, None, None]) * stays_ill
+            time_ill += masses.healthy * waited
+            masses.advance(stays_healthy, falls_ill, stays_ill)
         ill = total(masses.ill)
         followed = ill + total(masses.healthy)
         risk = ill / np.where(followed > 0, followed, 1)

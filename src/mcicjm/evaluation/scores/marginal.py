@@ -50,10 +50,8 @@ def integrate(
 
 
 def require_outcomes(design: Design, cohort: Cohort) -> Cohort:
-    """The conformed cohort, which must say what happened to at least one subject."""
+    """The conformed cohort, which must say what happened to its subjects."""
     fitted = design.conform(cohort)
-    if not len(cohort):
-        raise DataError("The cohort has no subjects to score.")
     if cohort.status is None and design.hazards.keys() - {design.model.hidden}:
         raise DataError("A cohort to be scored needs the end of follow-up and the status.")
     return fitted

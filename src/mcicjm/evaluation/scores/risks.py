@@ -222,9 +222,9 @@ def _case_chances(
         from mcicjm.likelihood.forecast import Onset
 
         subjects = np.flatnonzero(~unseen.all(axis=0))
-        ill, question = np.zeros(over.shape), Onset(by_then.T[subjects], design.horizon)
+        ill, question = np.zeros(over.shape), Onset(by_then.T[subjects])
         for part in sampling.run(at, subjects, question) if len(subjects) else ():
-            ill[:, subjects[part.subjects]] = part.mean(part.answers[1:]).clip(0, 1)
+            ill[:, subjects[part.subjects]] = part.mean(part.answers).clip(0, 1)
         cases = {name: ill if name == hidden else case * (1 - ill) for name, case in cases.items()}
     subjects = np.flatnonzero(unseen.any(axis=0))
     for name, risk in _forecast(at, ends, subjects, kind, sampling)[0].items():
@@ -307,14 +307,14 @@ def score_exams(
         [exam_accuracy(design, dict(zip(kinds, k, strict=False)))(sampling.draws) for k in found]
     )
 
-    from mcicjm.likelihood.forecast import Onset
+    from mcicjm.likelihood.forecast import Ill
     from mcicjm.likelihood.importance import sample_subjects
 
-    risk, question = np.empty(len(time)), Onset(time[:, None], design.horizon)
+    risk, question = np.empty(len(time)), Ill(len(time))
     for part in sample_subjects(
         design, before, sampling.draws, question, seed=sampling.seed, samples=sampling.samples
     ):
-        ill = part.by_draw(part.answers[1])
+        ill = part.by_draw(part.answers[0])
         sensitivity, specificity = accuracy[codes[part.subjects]].swapaxes(0, 1)
         risk[part.subjects] = (sensitivity * ill + (1 - specificity) * (1 - ill)).mean(axis=1)
     keys = {"id": fitted.ids[subject], "exam": ranks_of(np.bincount(subject))[1] + 1}
