@@ -165,6 +165,18 @@ def test_prior_draws_follow_the_priors_and_can_be_checked(simulated):
     assert (table["upper"] - table["lower"]).max() > 0.7
 
 
+def test_the_order_of_the_subjects_makes_no_difference(simulated, checked):
+    backwards = simulated.cohort.take(np.arange(400)[::-1])
+    pd.testing.assert_frame_equal(jm.predictive_check(at(), backwards, draws=30), checked)
+
+
+def test_a_point_that_few_replicates_reach_has_no_interval(simulated):
+    table = jm.predictive_check(at({("death", "log_rate"): 2.0}), simulated.cohort, draws=20)
+    trend = table.query("check == 'trend'")[["predicted", "lower", "upper"]]
+    assert trend.iloc[0].notna().all()
+    assert trend.iloc[-1].isna().all()
+
+
 def test_quantile_residuals_are_normal_only_under_the_true_family(simulated):
     cohort, truth = simulated
     table = jm.marker_residuals(with_effects(at(), truth), cohort)

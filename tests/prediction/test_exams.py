@@ -146,3 +146,28 @@ def test_when_a_detected_event_began():
     curve = jm.undetected_risk(constant(), patient, times=[0, 0.5, 2, 3.3, 4, 5])["risk"]
     expected = [*np.interp([0, 0.5, 2, 3.3, 4], grid + 0.00005, below), np.nan]
     assert_allclose(curve, expected, atol=1e-5)
+
+
+def test_events_that_onset_does_not_change_are_those_that_it_changes_by_nothing():
+    """The first have closed forms. The second are checked against differential equations."""
+    patient, found = record(NEGATIVES, READINGS, end=2.5), []
+    for more in ("", " + onset(onset)"):
+        events = {
+            "onset": jm.HiddenEvent("value(y)", jm.Weibull(), sensitivity=0.7, specificity=0.9),
+            "death": jm.Event("value(y)" + more, jm.Exponential()),
+            "surgery": jm.Event("1", jm.PiecewiseConstant([3.3])),
+        }
+        values = {
+            ("y", "Intercept"): 0.0, ("y", "time"): 0.15, ("y", "sigma"): 0.5,
+            ("random", "covariance"): 0.64, ("surgery", "log_rate"): [-3.0, -2.3],
+            ("onset", "value(y)"): 0.7, ("onset", "log_rate"): -2.2, ("onset", "shape"): 1.3,
+            ("death", "value(y)"): 0.4, ("death", "log_rate"): -2.0,
+        } | ({("death", "onset(onset)"): 0.0} if more else {})  # fmt: skip
+        fit = jm.JointModel({"y": jm.Marker("y ~ time")}, events).at(values, record(end=12))
+        plans = jm.plan_exams(fit, patient, threshold=0.15, schedule=[1, 3.5, 5], every=1, until=6)
+        risks = jm.predict_risk(fit, patient, times=[4, 6], kind="observed", exams=[3, 5])
+        rule = jm.Threshold("y", 1.0, dating="confirmation")
+        crossing = jm.predict_crossing(fit, patient, times=[3, 4, 5], rule=rule)
+        measures = plans[MEASURES].to_numpy()
+        found.append(np.r_[measures.ravel(), risks["risk"], crossing["risk"]])
+    assert found[0] == pytest.approx(found[1], abs=1e-5)

@@ -86,7 +86,7 @@ def test_a_cohorts_own_tables_serve_as_schedules_under_its_own_names():
     }  # fmt: skip
     assert cohort.exams.to_dict("list") == {"pid": [3], "t": [3], "found": [False]}
     assert cohort.measurements[["y", "z"]].notna().values.tolist() == [[1, 0], [0, 1], [1, 1]]
-    assert truth.index.name == "pid"
+    assert truth.index.name == "id"
 
 
 def test_compliance_and_jitter_spare_the_visit_at_entry():

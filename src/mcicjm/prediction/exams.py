@@ -10,7 +10,7 @@ import numpy as np
 from mcicjm.design import Design
 from mcicjm.design.exams import kind_position
 from mcicjm.errors import ModelError, first_few, suggest
-from mcicjm.prediction.landmarks import scalars
+from mcicjm.results.draws import scalars
 from mcicjm.spec import By, HiddenEvent
 
 

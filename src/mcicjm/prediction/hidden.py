@@ -14,7 +14,7 @@ from mcicjm.data.times import snap
 from mcicjm.design.frames import ranks_of
 from mcicjm.errors import ModelError
 from mcicjm.prediction.exams import require_hidden
-from mcicjm.prediction.landmarks import NOT_ENTERED, Landmarks, Sampling, check_rows
+from mcicjm.prediction.landmarks import NOT_ENTERED, Landmarks, Sampling
 
 ONSET_STEPS = 32
 
@@ -58,7 +58,6 @@ def undetected_risk(
     grid = np.minimum(at.time, end / at.scale)[:, None]
     if times is not None:
         grid = snap(at.read("times", times), at.time[:, None])
-        check_rows(grid.size)
         if (grid > at.time[:, None]).all():
             raise ModelError("Every time is after the landmark. For the future, use predict_risk.")
 

@@ -98,7 +98,9 @@ class Landmarks:
                 "landmark, as in times=[4, 6]."
             )
         if times is None:
-            grid = self.time[:, None] + np.unique(_as_numbers("horizons", horizons))
+            ahead = np.unique(_as_numbers("horizons", horizons))
+            check_rows(len(self) * len(ahead))
+            grid = self.time[:, None] + ahead
         else:
             grid = snap(self.read("times", times), self.time[:, None])
         if not past and (grid < self.time[:, None]).all():
@@ -106,7 +108,6 @@ class Landmarks:
                 "Every time is before the landmark. times= count from the origin: to count from "
                 "the landmark, use horizons=."
             )
-        check_rows(grid.size)
         return grid
 
     def ahead(self, grid: np.ndarray, subjects: np.ndarray) -> np.ndarray:
@@ -174,13 +175,6 @@ def check_rows(rows: int) -> None:
         )
 
 
-def scalars(design: Design, submodel: str, term: str, draws: np.ndarray) -> np.ndarray:
-    """A parameter, fixed or not, in each of the vectors on the last axis."""
-    if (submodel, term) in design.layout.fixed:
-        return np.full(draws.shape[:-1], design.layout.fixed[submodel, term])
-    return draws[..., design.layout.position[submodel, term]]
-
-
 def _as_numbers(option: str, values: Any) -> np.ndarray:
     try:
         array = np.atleast_1d(np.asarray(values))
@@ -198,6 +192,7 @@ def _as_numbers(option: str, values: Any) -> np.ndarray:
 def _as_times(cohort: Cohort, unit: str | None, option: str, values: Any, shared: bool) -> Any:
     """Numbers as they are, and dates as each subject's time. ``shared`` dates are everyone's."""
     listed = list(values) if pd.api.types.is_list_like(values) else [values]
+    check_rows(len(listed) * len(cohort) * shared)
     if not listed or not all(isinstance(v, datetime.date | np.datetime64) for v in listed):
         return _as_numbers(option, listed)
     if cohort.origin is None:

@@ -15,8 +15,9 @@ from mcicjm.design import Design
 from mcicjm.design.frames import Frame
 from mcicjm.design.scales import solve
 from mcicjm.errors import ModelError, first_few, suggest
-from mcicjm.prediction.landmarks import Landmarks, Sampling, check_rows, scalars
+from mcicjm.prediction.landmarks import Landmarks, Sampling, check_rows
 from mcicjm.results.curves import choose, curve_times
+from mcicjm.results.draws import scalars
 from mcicjm.results.profiles import complete_profiles, family_columns
 
 if TYPE_CHECKING:

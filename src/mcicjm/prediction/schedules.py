@@ -78,7 +78,7 @@ def plan_exams(
     min_gap
         The least time from one exam, past or planned, to one that a threshold calls for.
     final_exam
-        Whether every schedule ends with an exam at `until`.
+        Whether every schedule ends with an exam at `until`, as by default in ``exam_frontier``.
 
     Returns
     -------
@@ -184,8 +184,8 @@ def exam_frontier(
         Fixed schedules to compare. If the unit of time is stated, by default yearly exams, and
         exams at years 1, 2, 4, 6 and so on; ``{}`` for none.
     final_exam
-        Whether every schedule ends with an exam at `until`. Without one, a sparse schedule's delay
-        leaves out the many cases that it never finds.
+        Whether every schedule ends with an exam at `until`. Unlike in ``plan_exams`` that is the
+        default, since without one a sparse schedule's delay leaves out the cases it never finds.
     delay_weight
         How many exams one unit of time of delay is worth. By default one per year, or one per unit
         if no unit is stated.

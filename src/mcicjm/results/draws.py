@@ -7,6 +7,7 @@ from numbers import Integral
 import numpy as np
 import xarray as xr
 
+from mcicjm.design import Design
 from mcicjm.errors import ModelError
 from mcicjm.fits import parameter_draws
 
@@ -28,3 +29,10 @@ def pick_draws(idata: xr.DataTree, draws: int | None) -> np.ndarray:
     """
     vectors = np.concatenate(parameter_draws(idata))
     return vectors[spread_evenly(len(vectors), draws)]
+
+
+def scalars(design: Design, submodel: str, term: str, draws: np.ndarray) -> np.ndarray:
+    """A parameter, fixed or not, in each of the vectors on the last axis."""
+    if (submodel, term) in design.layout.fixed:
+        return np.full(draws.shape[:-1], design.layout.fixed[submodel, term])
+    return draws[..., design.layout.position[submodel, term]]

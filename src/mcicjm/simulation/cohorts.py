@@ -150,7 +150,7 @@ def simulate(
             stacklevel=2,
         )
     effects = {effect.name: row for effect, row in zip(design.effects, drawn.effects, strict=True)}
-    truth = pd.DataFrame(effects | times, index=cohort.ids.rename(cohort.id_name))
+    truth = pd.DataFrame(effects | times, index=cohort.ids.rename("id"))
     truth.attrs["draw"] = draw
     return Simulation(cohort, truth)
 

@@ -20,6 +20,7 @@ from mcicjm.design.outcomes import Outcome
 from mcicjm.design.predictors import Predictor
 from mcicjm.design.scales import column_values
 from mcicjm.errors import DataError, ModelError, first_few, suggest
+from mcicjm.results.draws import scalars
 from mcicjm.spec import Family
 
 
@@ -116,8 +117,7 @@ class Draw:
         return cls(design, parameters, design.covariance_factor(parameters) @ noise, rng)
 
     def scalar(self, submodel: str, term: str) -> float:
-        layout, key = self.design.layout, (submodel, term)
-        return layout.fixed[key] if key in layout.fixed else self.parameters[layout.position[key]]
+        return float(scalars(self.design, submodel, term, self.parameters))
 
     def _predict(self, predictor: Predictor, frame: Frame) -> np.ndarray:
         columns = [column.parts for column in [*predictor.fixed, *predictor.random]]
@@ -128,9 +128,9 @@ class Draw:
 
     def _sample(self, outcome: Outcome, frame: Frame) -> np.ndarray:
         rows, family = outcome.rows("exact", frame, np.zeros(0), np.zeros(0)), outcome.family
-        scalars = {term: self.scalar(outcome.name, term) for term in family.parameters(1.0)}
+        own = {term: self.scalar(outcome.name, term) for term in family.parameters(1.0)}
         eta = self._predict(outcome.predictors[0], frame) + rows.offset
-        p: dict[str, Any] = scalars | dict(rows.columns)
+        p: dict[str, Any] = own | dict(rows.columns)
         try:
             with np.errstate(all="ignore"):
                 values = np.asarray(family.sample(self.rng, eta, p))

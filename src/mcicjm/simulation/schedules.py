@@ -122,7 +122,9 @@ def read_schedule(name: str, schedule: Any, entrants: Entrants) -> pd.DataFrame:
             f"{name} would have {size:,} rows, and at most {MOST_ROWS:,} are allowed. Use fewer "
             "times, or simulate the subjects in several calls."
         )
-    framed = schedule.assign(**{roles.id: "any"}) if common else schedule
+    framed = (
+        schedule.assign(**{roles.id: "any"}) if common and _has(schedule, roles.time) else schedule
+    )
     table = Table.open(name, framed, roles.id, [("time", roles.time)])
     times = table[roles.time].numbers()
     table[roles.time].refuse(np.isnan(times), "is missing", "Give the time, or remove the row.")

@@ -82,7 +82,8 @@ def _wilson(share: Any, se: Any, size: Any, z: float) -> tuple[Any, Any]:
     return np.clip(lower, 0, share), np.clip(upper, share, 1)
 
 
-def _keys(scores: Any, by: By) -> list[str]:
+def _read(scores: Any, by: By) -> tuple[pd.DataFrame, list[str]]:
+    """The checked table, and the columns that divide it into groups."""
     if not isinstance(scores, pd.DataFrame) or not {"id", "risk", "case"} <= set(scores):
         raise ModelError(
             "Expected a table with the columns id, risk and case, as score_risks and score_exams "
@@ -94,7 +95,8 @@ def _keys(scores: Any, by: By) -> list[str]:
     more = [] if by is None else [by] if isinstance(by, str) else list(by)
     for name in set(more) - set(scores):
         raise ModelError(f"by= names {name!r}, which is no column. {suggest(name, scores)}")
-    return list(dict.fromkeys([*(key for key in KEYS if key in scores), *more]))
+    keys = list(dict.fromkeys([*(key for key in KEYS if key in scores), *more]))
+    return scores.reset_index(drop=True).assign(risk=values[:, 0], case=values[:, 1]), keys
 
 
 def _by_group(
@@ -160,8 +162,7 @@ def accuracy(
         raise ModelError(
             "A table of scores has its own cohort, landmarks and times: give it alone."
         )
-    keys = _keys(scores, by)
-    scores = scores.reset_index(drop=True)
+    scores, keys = _read(scores, by)
     other = None if against is None else _paired(scores, against)
 
     def table(rows: pd.DataFrame) -> pd.DataFrame:
@@ -184,7 +185,8 @@ def accuracy(
 
 def _paired(scores: pd.DataFrame, against: pd.DataFrame) -> pd.DataFrame:
     """The other table, row for row."""
-    keys = ["id", *_keys(against, None), *["exam"] * ("exam" in against)]
+    against, keys = _read(against, None)
+    keys = ["id", *keys, *["exam"] * ("exam" in against)]
     other = scores.iloc[:0]
     if set(keys) <= set(scores):
         other = scores[keys].merge(against, on=keys)
@@ -212,7 +214,7 @@ def roc(scores: pd.DataFrame, *, by: By = None, prob: float = 0.95) -> pd.DataFr
         A row per event, landmark, time and threshold, from infinity down: sensitivity and
         specificity, each with a pointwise ``_lower`` and ``_upper`` that take rows as independent.
     """
-    z, keys = _normal_quantile(prob), _keys(scores, by)
+    z, (scores, keys) = _normal_quantile(prob), _read(scores, by)
 
     def table(rows: pd.DataFrame) -> pd.DataFrame:
         levels, rank = np.unique(-rows["risk"].to_numpy(float), return_inverse=True)
@@ -252,7 +254,7 @@ def calibration(
     --------
     >>> calibration(score_exams(idata, cohort), by="exam", groups=1)  # doctest: +SKIP
     """
-    z, keys = _normal_quantile(prob), _keys(scores, by)
+    z, (scores, keys) = _normal_quantile(prob), _read(scores, by)
     if isinstance(groups, bool) or not isinstance(groups, Integral) or groups < 1:
         raise ModelError(f"groups must be a whole number, 1 or more, not {groups!r}.")
 

@@ -73,6 +73,7 @@ def predictive_check(
 
         Readings are on the scale of the formula's left side, with categories as ranks from 0.
         All are clipped at the tightest assay limits, and one between two bounds is at their middle.
+        A point that fewer than ten replicates reach has no predicted, lower or upper.
     """
     design, vectors = design_of(idata), pick_draws(idata, draws)
     count = len(vectors) if draws is None else draws
@@ -123,7 +124,9 @@ def _compare(seen: np.ndarray, values: np.ndarray, prob: float) -> dict[str, np.
     ends = {"predicted": 0.5, "lower": (1 - prob) / 2, "upper": (1 + prob) / 2}
     # The cohort is standardised along with its replicates, so that its rank among them is fair.
     distance = (((together - together.mean()) / together.std()) ** 2).mean(axis=1).fillna(0)
-    columns = {name: replicates.quantile(level).to_numpy() for name, level in ends.items()}
+    # From a handful of replicates, the interval would be narrowest just where least is known.
+    enough = replicates.count() >= FEWEST_DRAWS / 2
+    columns = {name: replicates.quantile(q).where(enough).to_numpy() for name, q in ends.items()}
     return columns | {"p_value": (distance >= distance[0]).mean()}
 
 

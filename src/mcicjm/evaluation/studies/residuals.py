@@ -20,6 +20,7 @@ from mcicjm.errors import DataError
 from mcicjm.fits import design_of
 from mcicjm.results import fitted_trajectories
 from mcicjm.results.curves import choose
+from mcicjm.results.draws import scalars
 from mcicjm.results.fitted import FittedDraws
 from mcicjm.spec import Family
 from mcicjm.spec.seeds import generator
@@ -78,13 +79,12 @@ def marker_residuals(
         trajectory = evaluator.function([evaluator.trajectory(name, frame)], list(gaps))
         rows = outcome.rows("exact", frame, np.zeros(0), np.zeros(0))
         eta = (trajectory(at.vectors[k], at.effects[k], *gaps.values())[0] + rows.offset)[own]
-        values = _by_key(design, at.vectors[k])
-        scalars = {term: values[name, term] for term in outcome.family.parameters(1.0)}
+        p = {t: scalars(design, name, t, at.vectors[k]) for t in outcome.family.parameters(1.0)}
         given = {column: by_row[own] for column, by_row in rows.columns.items()}
         lower, upper = readings.lower[slots[own]], readings.upper[slots[own]]
-        shares = _ranks(outcome.family, eta, scalars, given, lower, upper, rng)
+        shares = _ranks(outcome.family, eta, p, given, lower, upper, rng)
         observed = np.where(lower == upper, lower, np.nan)
-        columns.append([observed, outcome.family.mean(eta, scalars | given), special.ndtri(shares)])
+        columns.append([observed, outcome.family.mean(eta, p | given), special.ndtri(shares)])
     observed, drawn, quantile = np.hstack(columns)
     return means[["marker", "id", "time"]].assign(
         observed=observed,
@@ -95,14 +95,10 @@ def marker_residuals(
     )
 
 
-def _by_key(design: Design, vector: np.ndarray) -> dict[tuple[str, str], Any]:
-    return design.layout.fixed | {key: vector[at] for key, at in design.layout.position.items()}
-
-
 def _ranks(
     family: Family,
     eta: np.ndarray,
-    scalars: dict[str, Any],
+    p: dict[str, Any],
     columns: dict[str, np.ndarray],
     lower: np.ndarray,
     upper: np.ndarray,
@@ -112,7 +108,7 @@ def _ranks(
     shares = np.empty(len(eta))
     for rows in np.array_split(np.arange(len(eta)), 1 + len(eta) // _READINGS_AT_ONCE):
         many = rows.repeat(_COMPANIONS)
-        given = scalars | {name: values[many] for name, values in columns.items()}
+        given = p | {name: values[many] for name, values in columns.items()}
         others = np.reshape(family.sample(rng, eta[many], given), (len(rows), _COMPANIONS))
         below = (others < lower[rows, None]).sum(axis=1)
         tied = (others <= upper[rows, None]).sum(axis=1) - below
