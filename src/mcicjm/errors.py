@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -84,6 +85,13 @@ def first_few(values: Iterable[Any], most: int = 5) -> str:
 def suggest(name: Any, valid: Iterable[Any]) -> str:
     """The nearest valid name, if one is near, and the valid names, as sentences."""
     valid = list(valid)
-    nearest = difflib.get_close_matches(str(name), [str(v) for v in valid], n=1)
+    texts = [str(v) for v in valid]
+    nearest = [text for text in texts if _letters(text) == _letters(str(name)) != ""]
+    nearest = nearest or difflib.get_close_matches(str(name), texts, n=1)
     guess = f"Did you mean {nearest[0]!r}? " if nearest else ""
     return f"{guess}Valid names: {first_few(valid, 40) or 'none'}."
+
+
+def _letters(name: str) -> str:
+    """The same for ``log_psa`` and ``Log PSA``."""
+    return re.sub(r"[\s_.-]", "", name).casefold()

@@ -34,7 +34,7 @@ def test_arrays(tables):
 
 def test_absent_and_empty_tables(subjects, measurements, exams):
     absent, empty = Cohort(subjects), Cohort(subjects, measurements[:0], exams[:0])
-    assert (absent.has_exams, empty.has_exams) == (False, True)
+    assert (absent.exams, len(empty.exams)) == (None, 0)
     assert absent.measurements is None
     for cohort in (absent, empty):
         assert cohort.visit_subject.dtype == cohort.exam_subject.dtype == np.int64

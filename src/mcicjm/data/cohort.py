@@ -313,11 +313,6 @@ class Cohort:
         return _read_only(self._records.visits.time)
 
     @property
-    def has_exams(self) -> bool:
-        """Whether a table of exams was given, even an empty one."""
-        return self._records.exams.given
-
-    @property
     def exam_subject(self) -> np.ndarray:
         """For each exam, its subject's position in `ids`."""
         return _read_only(self._records.exams.subject)
@@ -396,6 +391,8 @@ class Cohort:
 def require_cohort(cohort: object) -> None:
     if not isinstance(cohort, Cohort):
         raise DataError(f"Expected a Cohort, not a {type(cohort).__name__}: put the tables in one.")
+    if not len(cohort):
+        raise DataError("The cohort has no subjects.")
 
 
 def _logged(records: Records, start: int = 0) -> Records:

@@ -27,6 +27,13 @@ _QUANTITY = re.compile(
     rf"[$€£'=]\s*{NUMBER}|\d{{1,3}}(?:['\u2019\s]\d{{3}})+(?:\.\d+)?"
     rf"|{NUMBER}(?:\s*[%$€£]|\s+[^\W\d]\S*|(?!st$|nd$|rd$|th$)[^\W\d]{{2}}\S*)"
 )
+# A number behind another sign, or flagged: (1.5), 15-, ~1.5, 1.5*. But "2+" and "<0.5" are labels.
+_MARKED = re.compile(
+    r"\(\s*\d+\s*\)|\d+[-\u2212]|[\u2010-\u2015]\d+|[^\w<>≤≥]*\d*[.\uff0e]\d+[^\w+]*"
+)
+# What comes along unseen when text is pasted: tags, entities, emphasis and characters of no width.
+_MARKUP = re.compile(r"</?[a-z]+\s*/?>|&nbsp;|\*\*|[\u00ad\u200b-\u200f\u2060\ufeff]")
+_CONTROL = re.compile(r"[\x00-\x1f]")
 # What astype(str) makes of a gap.
 _GAPS = frozenset({"", "nan", "NaN", "<NA>", "NaT"})
 _WORDS_FOR_GAP = frozenset(
@@ -127,12 +134,19 @@ class Column:
         if self.is_numeric or not self._holds_labels():
             return pd.Series(self.numbers(), name=self.name)
         labels = [str(cell) for cell in self.cells]
+        broken = {label for label in labels if _CONTROL.search(label)}
+        self.refuse(
+            self.spread([label in broken for label in labels], False, bool),
+            "has a line break, a tab or a control code inside a label: "
+            + first_few(sorted(broken), 3),
+            "Remove it, and any remark that follows it.",
+        )
         used = set(labels)
         spellings = Counter(map(_plain_spelling, used))
         clashing = {label for label in used if spellings[_plain_spelling(label)] > 1}
         self.refuse(
             self.spread([label in clashing for label in labels], False, bool),
-            "has labels that differ only by case, width or a full stop: "
+            "has labels that differ only by case, spacing, markup, width or a full stop: "
             + first_few(sorted(clashing)),
             "Spell each one way, for example with .str.lower().",
         )
@@ -167,7 +181,7 @@ class Column:
         ):
             return False
         # Without plain numbers beside them, "<65" and ">=65" are the names of groups.
-        forms = [_COMMA, _DATE, _QUANTITY] + [_LIMIT] * (len(words) < len(self.cells))
+        forms = [_COMMA, _DATE, _QUANTITY, _MARKED] + [_LIMIT] * (len(words) < len(self.cells))
         numeric = [
             number(cell) is not None or any(form.fullmatch(str(cell)) for form in forms)
             for cell in self.cells
@@ -177,7 +191,8 @@ class Column:
 
 
 def _plain_spelling(label: str) -> str:
-    return unicodedata.normalize("NFKC", label).casefold().rstrip(".")
+    words = _MARKUP.sub("", unicodedata.normalize("NFKC", label).casefold()).split()
+    return " ".join(words).rstrip(".")
 
 
 def _why_not_numbers(cells: list[Any]) -> tuple[str, str]:
@@ -203,9 +218,11 @@ def _why_not_numbers(cells: list[Any]) -> tuple[str, str]:
             "A value beyond an assay limit can be used only in a marker. In a time or a "
             "covariate, replace it with a number or NaN.",
         )
+    plainly = "Write each number plainly, as in -1.5. " * found(_MARKED)
     return (
         "has values that are not numbers",
-        "Remove units and other text, and make gaps NaN, as with pd.read_csv(..., na_values=). "
+        f"{plainly}Remove units and other text, and make gaps NaN, as with "
+        "pd.read_csv(..., na_values=). "
         "If a covariate really holds labels, say so with pd.Categorical(..., ordered=True).",
     )
 

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from mcicjm.data.checking import Options, check_choice, check_tables
-from mcicjm.data.columns import Column, counted
+from mcicjm.data.columns import Column, counted, number
 from mcicjm.data.outcomes import CENSORED, event_name, read_results
 from mcicjm.data.records import TABLES, Records, tally
 from mcicjm.data.tables import Table, open_tables
@@ -19,6 +19,10 @@ from mcicjm.data.times import DAYS_IN, unit_name
 from mcicjm.errors import DataError, Problems, first_few
 
 ENTRY_TIME = "entry_time"
+_FROM_NUMBERS = (
+    'For a spreadsheet\'s day numbers, use pd.to_datetime(..., unit="D", origin="1899-12-30"); '
+    'for numbers such as 20240131, format="%Y%m%d".'
+)
 
 
 @dataclass(frozen=True)
@@ -58,19 +62,27 @@ class _Calendar:
                 column.spread([not isinstance(x, date_types) for x in column.cells], False, bool),
                 f"holds text or numbers where dates are needed: {first_few(others, 3)}",
                 "Convert it with pd.to_datetime, stating format= so that days and months cannot "
-                "be confused.",
+                "be confused." + f" {_FROM_NUMBERS}" * any(number(x) is not None for x in others),
             )
             stamps = [pd.Timestamp(cell) for cell in column.cells]
             zones = [stamp.tz for stamp in stamps]
             local = [stamp.tz_localize(None).to_datetime64() for stamp in stamps]
-            moments = column.spread(local, np.datetime64("NaT", "s"), "datetime64[s]")
+            moments = column.spread(local, np.datetime64("NaT", "us"), "datetime64[us]")
         else:
             zones = [values.dt.tz]
-            moments = values.dt.tz_localize(None).to_numpy(dtype="datetime64[s]")
+            moments = values.dt.tz_localize(None).to_numpy(dtype="datetime64[us]")
         self.zones |= {str(zone): str(column) for zone in zones if zone is not None}
         gaps = np.isnat(moments)
         if complete:
             column.refuse(gaps, "is missing", "Give the date, or remove the row.")
+        # By default, pd.to_datetime takes a number for nanoseconds since 1970.
+        seconds = np.abs(moments[~gaps].astype(np.int64)) / 1e6
+        if 0 < seconds.max(initial=0) < 3600:
+            raise column.error(
+                ~gaps,
+                "is at the start of 1 January 1970, which is what pd.to_datetime makes of numbers",
+                _FROM_NUMBERS,
+            )
         days = moments.astype("datetime64[D]")
         if (moments != days)[~gaps].any():
             self.with_clock.append(str(column))

@@ -72,10 +72,11 @@ class Table:
         required = [("id", id), *required]
         wanted = [column for _, column in [*required, *optional]]
         levels = [x for x in frame.index.names if x in wanted and x not in frame.columns]
-        frame = (frame.reset_index(levels) if levels else frame).reset_index(drop=True)
+        frame = frame.reset_index(levels) if levels else frame
         # A column "Status" must not make this a table without a status.
         required += [pair for pair in optional if _respelt(pair[1], frame.columns)]
         _check_columns(name, frame, required)
+        frame = frame.reset_index(drop=True)
 
         no_id = pick(name, frame, id, np.empty(0)).missing
         notes: tuple[str, ...] = ()
@@ -85,7 +86,8 @@ class Table:
                 rows = np.flatnonzero(no_id)[~blank]
                 raise DataError(
                     f"{name}[{id!r}] is missing in {counted(len(rows), 'row')} (at position "
-                    f"{first_few(rows)}, counting from 0). Give each row an id, or remove it."
+                    f"{first_few(rows)}, counting from 0). Give each row an id, or remove it, as "
+                    "with a row of units or of totals."
                 )
             frame = frame[~no_id].reset_index(drop=True)
             # The empty rows are what made pandas read whole-number ids as floats.
@@ -164,6 +166,12 @@ def _check_columns(name: str, frame: pd.DataFrame, required: list[tuple[str, str
                     f"columns. Read it with pd.read_csv(..., sep={separator!r}), and with "
                     "skiprows= if there are lines above the header."
                 )
+    if absent and _names_in_a_row(frame, {column for _, column in required}):
+        raise DataError(
+            f"{name} has its column names in a row, under the header "
+            f"{first_few(frame.columns, 3)}. Pass over the lines above them with "
+            "pd.read_csv(..., skiprows=)."
+        )
     if absent:
         raise DataError(
             *(
@@ -172,6 +180,13 @@ def _check_columns(name: str, frame: pd.DataFrame, required: list[tuple[str, str
                 for option, column in absent
             )
         )
+
+
+def _names_in_a_row(frame: pd.DataFrame, names: set[str]) -> bool:
+    # Under a line with fewer fields, read_csv makes the leading columns the index.
+    top = frame.head(20)
+    cells = np.hstack([top.index.to_frame().to_numpy(object), top.to_numpy(object)])
+    return any(names <= set(map(str, row)) for row in cells)
 
 
 def _is_whole(value: Any) -> bool:
