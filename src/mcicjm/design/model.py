@@ -22,7 +22,7 @@ from mcicjm.design.outcomes import Outcome
 from mcicjm.design.parameters import ONE
 from mcicjm.design.predictors import Catalogue, Predictor, Term, term_table
 from mcicjm.design.responses import Response
-from mcicjm.errors import DataError, ModelError, Problems, suggest
+from mcicjm.errors import ModelError, Problems, suggest
 from mcicjm.spec import (
     Description,
     Gaussian,
@@ -69,8 +69,6 @@ class Design:
     def learn(cls, model: Description, cohort: Cohort) -> tuple[Design, Cohort]:
         """The design on a cohort, and that cohort as the model sees it."""
         require_cohort(cohort)
-        if not len(cohort):
-            raise DataError("The cohort has no subjects.")
         problems = Problems()
         with problems.collect():
             cohort = align(model, cohort)
@@ -368,6 +366,10 @@ def parse_formulas(model: Description) -> tuple[dict[str, Formula], ...]:
     for name, event in model.events.items():
         with problems.collect():
             found[2][name] = Formula(event.formula, name, hazard=True)
+    for name, own in () if isinstance(model.missing, str) else model.missing.items():
+        for text in (own.formula, own.random):
+            with problems.collect():
+                Formula(text, name)
     problems.raise_any()
     columns = [
         name for f in found[0].values() if f.response for name in f.response.expression.variables

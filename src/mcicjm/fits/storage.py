@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import json
 import os
 import uuid
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import xarray as xr
 
-from mcicjm.errors import ModelError
-from mcicjm.fits.format import DESIGN, FORMAT, FORMAT_VERSION, SUBJECTS, design_of, parameter_draws
+from mcicjm.design.parameters import prior_frame
+from mcicjm.errors import InputError, ModelError
+from mcicjm.fits.format import FORMAT, FORMAT_VERSION, PRIORS, SUBJECTS, design_of, parameter_draws
+from mcicjm.fits.totals import stored_totals
 
 
 def save(idata: xr.DataTree, path: str | os.PathLike[str], *, subjects: bool = True) -> None:
@@ -41,12 +46,23 @@ def save(idata: xr.DataTree, path: str | os.PathLike[str], *, subjects: bool = T
         raise FileNotFoundError(f"There is no folder {str(target.parent)!r} to save the fit in.")
     temporary = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
-        xr.DataTree.from_dict(groups).to_netcdf(temporary, engine="h5netcdf")
+        tree = xr.DataTree.from_dict(groups)
+        checksums = {node.path: _checksums(node) for node in tree.subtree}
+        tree.to_netcdf(temporary, engine="h5netcdf", encoding=checksums)
         with temporary.open("r+b") as file:
             os.fsync(file.fileno())
         temporary.replace(target)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def _checksums(group: xr.DataTree) -> dict[Hashable, dict[str, bool]]:
+    """Without them, a damaged copy of the draws would load as other numbers."""
+    return {
+        name: {"fletcher32": True}
+        for name, values in group.data_vars.items()
+        if values.dtype.kind in "biuf" and values.ndim and values.size
+    }
 
 
 def load(path: str | os.PathLike[str]) -> xr.DataTree:
@@ -62,19 +78,37 @@ def load(path: str | os.PathLike[str]) -> xr.DataTree:
             f"kind ({error}). Copy or save the fit again."
         ) from None
     attrs = idata["posterior"].attrs if "posterior" in idata.children else {}
-    if FORMAT not in attrs or DESIGN not in attrs:
+    if FORMAT not in attrs:
         raise ModelError(f"{str(source)!r} holds no mcicjm fit. Open it with xarray or ArviZ.")
-    if str(attrs[FORMAT]) != str(FORMAT_VERSION):
-        raise ModelError(
-            f"{str(source)!r} has format {attrs[FORMAT]}, and this release reads format "
-            f"{FORMAT_VERSION}. Upgrade to mcicjm {attrs.get('mcicjm_version')} or later."
-        )
-    try:
+    check_format(source, attrs[FORMAT], FORMAT_VERSION, attrs.get("mcicjm_version"))
+    with reading(source, "Save the fit again."):
         parameter_draws(idata)
-    except ModelError:
-        raise
-    except (ValueError, KeyError, TypeError, AttributeError, IndexError, RecursionError) as error:
-        raise ModelError(
-            f"The model stored in {str(source)!r} is damaged ({error!r}). Save the fit again."
-        ) from None
+        prior_frame(json.loads(attrs[PRIORS]))
+        stored_totals(idata)
     return idata
+
+
+def check_format(source: Path, found: object, readable: int, written_by: object) -> None:
+    if str(found) != str(readable):
+        raise ModelError(
+            f"{str(source)!r} has format {found}, and this release reads format "
+            f"{readable}. Upgrade to mcicjm {written_by} or later."
+        )
+
+
+@contextmanager
+def reading(source: Path, remedy: str) -> Iterator[None]:
+    """Blame the file for whatever goes wrong while its contents are interpreted."""
+    try:
+        yield
+    except InputError as error:
+        raise ModelError(*(f"In {str(source)!r}: {text}" for text in error.problems)) from None
+    except (
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        ArithmeticError,
+        RecursionError,
+    ) as error:
+        raise ModelError(f"{str(source)!r} is damaged ({error!r}). {remedy}") from None

@@ -28,6 +28,10 @@ def cohort_totals(design: Design, cohort: Cohort) -> dict[str, float]:
     if design.hidden_event is not None:
         totals["the sum of the exam times"] = cohort.exam_time.sum()
         totals["the number of positive exams"] = cohort.exam_positive.sum()
+    for name, kind in design.kinds.items():
+        if kind.levels:
+            labels = design.table(cohort).values(name)
+            totals[f"the count of {kind.typical!r} in {name!r}"] = np.sum(labels == kind.typical)
     for name, outcome in design.markers.items():
         readings = design.responses[name].read(outcome.family, design.table(cohort))
         bounds = np.r_[readings.lower, readings.upper]
@@ -38,11 +42,15 @@ def cohort_totals(design: Design, cohort: Cohort) -> dict[str, float]:
     return {name: float(total) for name, total in totals.items()}
 
 
+def stored_totals(idata: xr.DataTree) -> dict[str, float]:
+    stored = json.loads(idata["posterior"].attrs.get(TOTALS, "{}"))
+    return {name: float(total) for name, total in stored.items()}
+
+
 def require_fitted(idata: xr.DataTree, cohort: Cohort) -> None:
     """Refuse a conformed cohort that is evidently not the one that was fitted."""
     design = design_of(idata)
-    then = json.loads(idata["posterior"].attrs.get(TOTALS, "{}"))
-    now = cohort_totals(design, cohort)
+    then, now = stored_totals(idata), cohort_totals(design, cohort)
     longest = float(cohort.exit_time.max(initial=0)) or 1.0
     pairs = {name: (now[name], then[name]) for name in now if name in then}
     pairs["the longest follow-up"] = longest, design.horizon

@@ -34,7 +34,8 @@ class Prior(Spec):
         self.__post_init__()
 
     def check(self) -> None:
-        self.require(isinstance(self.distribution, str), "distribution", 'a name such as "Normal"')
+        is_name = isinstance(self.distribution, str) and self.distribution.isidentifier()
+        self.require(is_name, "distribution", 'a name such as "Normal"')
         self.require(all(map(is_number, self.parameters.values())), "parameters", "finite numbers")
 
     def __repr__(self) -> str:

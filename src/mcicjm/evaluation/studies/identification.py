@@ -104,6 +104,8 @@ def check_sensitivity(
     moments(np.zeros(1), prob)
     fits = {POSTERIOR: idata}
     if cohort is not None:
+        # In the fit's unit, which is that of the model's windows, knots and priors.
+        cohort = design.conform(cohort)
         fits[FLEXIBLE] = _flexible_model(idata, cohort, baseline).fit(cohort, **fit_options)
     elif baseline is not None or fit_options:
         raise ModelError("Those options are for a second fit. Give the cohort too.")
@@ -137,13 +139,17 @@ def _prior_draws(prior: Prior) -> np.ndarray:
 
     from mcicjm.likelihood.graph import INTERPRETED
 
-    variable = getattr(pm, prior.distribution).dist(**prior.parameters, size=_PRIOR_DRAWS)
+    # The name may come from a file.
+    kind = getattr(pm, prior.distribution, None)
+    if not (isinstance(kind, type) and issubclass(kind, pm.Continuous)):
+        raise ModelError(f"The fit's prior {prior} is no continuous distribution of PyMC.")
+    variable = kind.dist(**prior.parameters, size=_PRIOR_DRAWS)
     return pm.draw(variable, random_seed=0, mode=INTERPRETED)
 
 
 def _flexible_model(idata: xr.DataTree, cohort: Cohort, baseline: Baseline | None) -> JointModel:
     design: Design = design_of(idata)
-    cohort, hidden = design.conform(cohort), str(design.model.hidden)
+    hidden = str(design.model.hidden)
     require_fitted(idata, cohort)
     options = {f.name: getattr(design.model, f.name) for f in dataclasses.fields(Description)}
     baseline = baseline or PiecewiseConstant(_exam_cuts(cohort.exam_time))

@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from mcicjm.data.times import DAYS_IN
+from mcicjm.design.model import parse_formulas
 from mcicjm.errors import ModelError
-from mcicjm.evaluation.studies.folders import Folder
+from mcicjm.evaluation.studies.folders import REMEDY, Folder
+from mcicjm.fits.storage import reading
+from mcicjm.spec import from_plain
 from mcicjm.spec.base import is_number
 
 MAX_R_HAT = 1.05
@@ -18,6 +23,8 @@ USED, WARNED, UNCONVERGED, ERROR = "clean", "warned", "unconverged", "error"
 FIT_COLUMNS = ["r_hat", "ess_bulk", "divergences", "cpu_seconds", "error", "warnings"]
 ESTIMATE_COLUMNS = ["submodel", "term", "truth", "estimate", "sd", "lower", "upper"]
 HAZARD_COLUMNS = ["event", "stratum", "time", "truth", "estimate", "lower", "upper"]
+_PARTS = {"fit": FIT_COLUMNS, "estimates": ESTIMATE_COLUMNS, "hazards": HAZARD_COLUMNS}
+_TEXT_COLUMNS = ("error", "warnings", "submodel", "term", "event", "stratum")
 
 
 @dataclass(frozen=True, repr=False)
@@ -108,6 +115,23 @@ def check_limit(max_r_hat: Any) -> None:
         raise ModelError(f"max_r_hat must be above 1, or None for no limit, not {max_r_hat!r}.")
 
 
+def _check_manifest(manifest: dict[str, Any]) -> None:
+    for model in [*manifest["models"].values(), manifest["truth"][0]]:
+        parse_formulas(from_plain(model))
+    if not 0 < manifest["prob"] < 1 or manifest["unit"] not in (None, *DAYS_IN):
+        raise ValueError("prob or unit has no meaning")
+
+
+def _check_record(record: Any, model: int, n_models: int) -> None:
+    if model >= n_models or len(record["fit"]) != 1:
+        raise ValueError("not one fit of one of the study's models")
+    for part, columns in _PARTS.items():
+        for row in record[part]:
+            for column, value in zip(columns, row, strict=True):
+                if column not in _TEXT_COLUMNS and not isinstance(value, int | float):
+                    raise TypeError(f"{column} is not a number")
+
+
 def load_study(
     folder: str | os.PathLike[str],
     *,
@@ -126,27 +150,34 @@ def load_study(
         A fit with a larger R-hat counts as failed. None sets no limit.
     """
     check_limit(max_r_hat)
+    if replicates is not None and not (isinstance(replicates, Integral) and replicates >= 1):
+        raise ModelError(f"replicates must be a whole number, 1 or more, not {replicates!r}.")
     source = Folder(folder)
     manifest, records = source.manifest(), source.records()
+    with reading(source.path, "Run the study again in a new folder."):
+        _check_manifest(manifest)
     labels = list(manifest["models"])
+    for key, record in records.items():
+        with reading(source.file_of(*key), REMEDY):
+            _check_record(record, key[1], len(labels))
     records = {key: r for key, r in records.items() if replicates is None or key[0] < replicates}
 
-    def table(part: str, columns: list[str]) -> pd.DataFrame:
+    def table(part: str) -> pd.DataFrame:
         rows = [[*key, *row] for key, record in records.items() for row in record[part]]
-        frame = pd.DataFrame(rows, columns=["replicate", "model", *columns])
+        frame = pd.DataFrame(rows, columns=["replicate", "model", *_PARTS[part]])
         frame = frame.astype(
             {c: float for c in ("truth", "estimate", "lower", "upper") if c in frame}
         )
         return frame.assign(model=pd.Categorical.from_codes(frame["model"].astype(int), labels))
 
-    fits = table("fit", FIT_COLUMNS)
+    fits = table("fit")
     # An R-hat that is not a number comes from chains that did not move.
     unconverged = ~(fits["r_hat"] <= (max_r_hat or np.inf)) & (max_r_hat is not None)
     conditions = [fits["error"] != "", unconverged, fits["warnings"] != ""]
     outcomes = np.select([c.to_numpy(bool) for c in conditions], [ERROR, UNCONVERGED, WARNED], USED)
     fits["outcome"] = pd.Categorical(outcomes, [USED, WARNED, UNCONVERGED, ERROR])
     failed = fits[["replicate", "model"]].assign(failed=fits["outcome"].isin([ERROR, UNCONVERGED]))
-    estimates, hazards = table("estimates", ESTIMATE_COLUMNS), table("hazards", HAZARD_COLUMNS)
+    estimates, hazards = table("estimates"), table("hazards")
     return Study(
         fits, estimates.merge(failed), hazards.merge(failed), manifest["prob"], manifest["unit"]
     )

@@ -106,7 +106,7 @@ def sweep_sensitivity(
     model, cohort
         A model with a ``HiddenEvent``, and the data.
     sensitivities
-        Numbers, ``Prior``s or ``By``s: a list, or a dict by label.
+        A list, or a dict by label. Each is a number, a ``Prior`` or a ``By``.
     times
         When to give the absolute risks. By default, at about the median and the 90th percentile
         of follow-up.
