@@ -9,6 +9,7 @@ from results import handmade
 from results.handmade import SUBJECTS, VISITS
 
 import mcicjm as jm
+from mcicjm.plots.drawing import decimal_ticks
 
 EXAMS = pd.DataFrame({"id": ["a", "a", "b"], "time": [1.0, 2.0, 3.0], "positive": [0, 0, 1]})
 LIMITED = VISITS.assign(y=["<1", "2", ">3", "0", "1", "2", "2", "1"])
@@ -130,3 +131,23 @@ def test_refusals(ax):
         jm.plots.trajectories(handmade.cohort(), "y", by="dose", ax=ax)
     with pytest.raises(jm.DataError, match="most must be"):
         jm.plots.exams(handmade.cohort(), most=0, ax=ax)
+
+
+def test_a_long_legend_does_not_squeeze_its_axes():
+    figure = Figure((7, 3), dpi=40, layout="constrained")
+    left, right = figure.subplots(1, 2)
+    jm.plots.trajectories(handmade.cohort(visits=LIMITED), "y", by="arm", ax=left)
+    FigureCanvasAgg(figure).draw()
+    assert left.get_legend().get_window_extent().width <= left.bbox.width
+    assert right.get_position().width > 0.4
+
+
+@pytest.mark.parametrize(("limits", "some"), [((0.6, 4.4), "1.5"), ((0.002, 0.04), "0.005")])
+def test_logarithmic_axes_have_plain_numbers(ax, limits, some):
+    ax.set(yscale="log", ylim=limits)
+    decimal_ticks(ax.yaxis)
+    shown = [
+        t.get_text() for t in ax.get_yticklabels() if limits[0] <= float(t.get_text()) <= limits[1]
+    ]
+    assert some in shown
+    assert 4 <= len(shown) <= 7

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 MOST_CURVES = 14
+_MOST_BANDS = 2  # more would hide one another, and the curves
 
 
 def _curves(table: pd.DataFrame, first: str) -> Iterator[tuple[str, pd.DataFrame]]:
@@ -49,7 +50,9 @@ def _square(ax: Axes | None, top: float, xlabel: str, ylabel: str) -> Axes:
 def roc(
     scores: pd.DataFrame, *, by: measures.By = None, prob: float = 0.95, ax: Axes | None = None
 ) -> Axes:
-    """An ROC curve per event, landmark and time, with its AUC and a band for the sensitivity.
+    """An ROC curve per event, landmark and time, with its AUC.
+
+    One or two curves also get bands for the sensitivity. Select rows of the table to see others'.
 
     Parameters
     ----------
@@ -63,9 +66,13 @@ def roc(
     areas = measures.accuracy(scores, by=by).query("measure == 'auc'")["estimate"]
     ax = _square(ax, 1.0, "1 - specificity", "Sensitivity")
     for k, ((label, rows), auc) in enumerate(zip(curves, areas, strict=True)):
-        heights = (rows[f"sensitivity{end}"] for end in ("", "_lower", "_upper"))
+        x, style = 1 - rows["specificity"], {"color": colour(k), "linestyle": dashes(k)}
         label = f"{label} (AUC {auc:.2f})" if label else f"AUC {auc:.2f}"
-        band(ax, 1 - rows["specificity"], *heights, colour(k), label, linestyle=dashes(k))  # type: ignore[call-arg]
+        if len(curves) <= _MOST_BANDS:
+            ends = rows["sensitivity_lower"], rows["sensitivity_upper"]
+            band(ax, x, rows["sensitivity"], *ends, label=label, **style)
+        else:
+            ax.plot(x, rows["sensitivity"], label=plain(label), **style)
     legend(ax, loc="lower right")
     return ax
 

@@ -15,6 +15,7 @@ from mcicjm.evaluation import studies
 from mcicjm.fits import design_of
 from mcicjm.plots.drawing import GREY, axes, band, colour, legend, plain, time_label
 from mcicjm.plots.panels import Panels, one_of, panels, require
+from mcicjm.spec.seeds import Seed
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -75,7 +76,7 @@ def marker_residuals(
     against: Literal["time", "fitted", "normal"] = "time",
     *,
     marker: str | None = None,
-    random_seed: int | None = 0,
+    random_seed: Seed = 0,
     ax: Axes | None = None,
 ) -> Axes:
     """A marker's quantile residuals against time, the fitted value or normal quantiles.

@@ -117,7 +117,7 @@ def trajectories(
     if binary:
         ax.set_ylim(-0.02, 1.02)
     _say_sampled(ax, len(chosen), len(measured))
-    legend(ax, outside=True, ncols=3)
+    legend(ax, outside=True)
     return ax
 
 

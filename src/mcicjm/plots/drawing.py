@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.axis import Axis
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart, without its pale yellow.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -43,6 +45,20 @@ def time_label(unit: str | None) -> str:
     return f"Time ({unit})" if unit else "Time"
 
 
+def decimal_ticks(axis: Axis) -> None:
+    """Label a logarithmic axis with a few plain numbers, once its data are drawn."""
+    from matplotlib import ticker
+
+    decades = np.ptp(np.log10(axis.get_view_interval()))
+    if decades < 0.7:
+        axis.set_major_locator(ticker.MaxNLocator(6))
+    else:
+        steps = (1, 1.5, 2, 3, 5, 7) if decades < 1.2 else (1, 2, 5) if decades < 3 else (1,)
+        axis.set_major_locator(ticker.LogLocator(subs=steps))
+    axis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
+    axis.set_minor_locator(ticker.NullLocator())
+
+
 def band(
     ax: Axes,
     time: ArrayLike,
@@ -61,10 +77,18 @@ def band(
 def legend(ax: Axes, outside: bool = False, **options: Any) -> None:
     """A legend, if anything is labelled. ``outside`` puts it in rows above the axes."""
     handles, _ = ax.get_legend_handles_labels()
+    if not handles:
+        return
+    options |= {"frameon": False, "fontsize": "small"}
     if outside:
         place = {"loc": "lower left", "bbox_to_anchor": (0, 1), "borderaxespad": 0.2}
-        options = place | {"ncols": min(len(handles), 5), "columnspacing": 1.2} | options
-    if handles:
-        for handle in ax.legend(frameon=False, fontsize="small", **options).legend_handles:
-            if handle is not None:
-                handle.set_alpha(1)
+        # A legend that is wider than its axes makes a constrained layout squeeze them.
+        for columns in range(min(len(handles), 5), 0, -1):
+            box = ax.legend(ncols=columns, columnspacing=1.2, **place, **options)
+            if box.get_window_extent().width <= ax.bbox.width:
+                break
+    else:
+        box = ax.legend(**options)
+    for handle in box.legend_handles:
+        if handle is not None:
+            handle.set_alpha(1)

@@ -22,6 +22,7 @@ from mcicjm.plots.drawing import (
     band,
     colour,
     dashes,
+    decimal_ticks,
     legend,
     plain,
     time_label,
@@ -205,7 +206,9 @@ def baseline_hazard(
     per = f" (per {unit.removesuffix('s')})" if unit else ""
     title = f"cumulative {title}" if cumulative else title + per
     ax.set(xlabel=time_label(unit), ylabel=title.capitalize())
-    ax.set_yscale("linear" if cumulative else "log")
+    if not cumulative:
+        ax.set_yscale("log")
+        decimal_ticks(ax.yaxis)
     legend(ax)
     return ax
 
@@ -222,8 +225,6 @@ def forest(
     The options are those of ``mcicjm.hazard_ratios``, and ``ax`` gives the axes to draw on.
     The fits need not have the same terms.
     """
-    from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
-
     tables = _ratios(_named(idata), per, prob)
     amounts = {key: float(row.get("per", 1)) for t in tables.values() for key, row in t.iterrows()}
     if not amounts:
@@ -250,13 +251,7 @@ def forest(
     ax.tick_params(axis="y", length=0)
     ax.set(xscale="log", ylim=(len(rows) - 0.4, -0.6))
     ax.set_xlabel(f"Hazard ratio, with {100 * prob:g}% interval")
-    decades = np.ptp(np.log10(ax.get_xlim()))
-    if decades < 0.7:
-        ax.xaxis.set_major_locator(MaxNLocator(6))
-    else:
-        ax.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if decades < 3 else (1,)))
-    ax.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
-    ax.xaxis.set_minor_formatter(NullFormatter())
+    decimal_ticks(ax.xaxis)
     legend(ax, outside=True)
     return ax
 

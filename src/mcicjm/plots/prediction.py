@@ -12,12 +12,23 @@ from numpy.typing import ArrayLike
 from mcicjm.data import Cohort
 from mcicjm.errors import DataError, ModelError
 from mcicjm.fits import design_of
-from mcicjm.plots.drawing import GREY, axes, band, colour, dashes, legend, plain, time_label
+from mcicjm.plots.drawing import (
+    GREY,
+    axes,
+    band,
+    colour,
+    dashes,
+    decimal_ticks,
+    legend,
+    plain,
+    time_label,
+)
 from mcicjm.plots.readings import heights, mark_limits
 from mcicjm.prediction import predict_marker, predict_risk
 from mcicjm.prediction.landmarks import Landmarks
 from mcicjm.prediction.markers import original_column
 from mcicjm.results.curves import choose
+from mcicjm.spec.seeds import Seed
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -37,6 +48,7 @@ def patient(
     visit: dict[str, Any] | None = None,
     prob: float = 0.95,
     draws: int | None = 200,
+    random_seed: Seed = 0,
     ax: Any = None,
 ) -> Any:
     """One subject's readings and exams up to a landmark, with the forecast and the risks after it.
@@ -46,7 +58,7 @@ def patient(
 
     Parameters
     ----------
-    idata, prob, draws
+    idata, prob, draws, random_seed
         As for ``predict_risk``.
     cohort
         One subject, as from ``cohort.select(id)``.
@@ -83,7 +95,7 @@ def patient(
     rows = len(markers) + bool(design.hazards)
     panels = _panels(ax, len(stages), height=1.2 + 2.0 * rows)
     start = cohort.visit_time.min(initial=0)
-    options: dict[str, Any] = {"prob": prob, "draws": draws}
+    options: dict[str, Any] = {"prob": prob, "draws": draws, "random_seed": random_seed}
 
     highest, insets = 0.0, dict[str, Any]()
     for panel, at in zip(panels, stages, strict=True):
@@ -92,7 +104,7 @@ def patient(
             risks = predict_risk(idata, cohort, time, np.linspace(time, end, _POINTS), **options)
             highest = max(highest, _draw_risks(panel, risks))
         _draw_exams(panel, at, None if planned is None else at.read("planned", planned)[0])
-        times = np.r_[np.linspace(start, time, _POINTS), np.linspace(time, end, _POINTS)]
+        times = np.r_[np.linspace(0, time, _POINTS), np.linspace(time, end, _POINTS)]
         for k, name in enumerate(markers):
             place = (0, (rows - k - 0.92) / rows, 1, 0.92 / rows)
             inset = panel.inset_axes(place, sharex=panel, sharey=insets.get(name))
@@ -164,8 +176,6 @@ def _draw_exams(ax: Axes, at: Landmarks, planned: np.ndarray | None) -> None:
 
 
 def _draw_marker(ax: Axes, at: Landmarks, name: str, curve: pd.DataFrame, label: bool) -> None:
-    from matplotlib import ticker
-
     design, known = at.design, at.known
     response, family = design.responses[name], design.markers[name].family
     column = original_column(at, name)
@@ -181,9 +191,7 @@ def _draw_marker(ax: Axes, at: Landmarks, name: str, curve: pd.DataFrame, label:
     logged = {"log", "log2", "log10"}.intersection(response.factor.expression.functions)
     if column and logged and (curve["reading_lower"] > 0).all():
         ax.set_yscale("log")
-        ax.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
-        ax.yaxis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
-        ax.yaxis.set_minor_locator(ticker.NullLocator())
+        decimal_ticks(ax.yaxis)
     ax.set_ylabel(plain(column or response.factor.code) if label else "")
     ax.spines[["top", "right", "bottom"]].set_visible(False)
     ax.tick_params(bottom=False, labelbottom=False)

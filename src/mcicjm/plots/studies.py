@@ -70,7 +70,7 @@ def study_baselines(
         _boxes(own, curve.assign(place=place), measure, [f"{time:g}" for time in times])
         own.set(xlabel=time_label(study.unit), ylabel=f"{label}, {'log ' * logged}baseline hazard")
         own.set_title(plain(", ".join(filter(None, key))), fontsize="medium")
-    legend(each[0])
+    legend(each[-1], loc="upper left", bbox_to_anchor=(1, 1))  # the boxes leave no room inside
     return ax
 
 

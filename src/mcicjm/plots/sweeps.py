@@ -10,7 +10,7 @@ import pandas as pd
 from mcicjm.errors import ModelError
 from mcicjm.evaluation.studies import SensitivityCheck, Sweep
 from mcicjm.fits import design_of
-from mcicjm.plots.drawing import GREY, axes, colour, dashes, legend, plain
+from mcicjm.plots.drawing import GREY, axes, colour, dashes, decimal_ticks, legend, plain
 from mcicjm.plots.fits import baseline_hazard
 from mcicjm.plots.panels import Panels, one_of, panels, require
 
@@ -51,6 +51,8 @@ def sweep(
         for own, ((name, term), rows) in zip(each, terms, strict=True):
             own.axhline(1, color=GREY, linewidth=0.8)
             _by_sensitivity(own, rows, "hazard_ratio", 0, 0.0)
+            own.set_yscale("log")
+            decimal_ticks(own.yaxis)
             per = rows["per"].iloc[0] if "per" in rows else 1
             own.set_ylabel("Hazard ratio" + f", per {per:.3g}" * bool(per != 1))
             own.set_title(plain(f"{name}: {term}"), fontsize="medium")
@@ -101,5 +103,5 @@ def sensitivity_check(
             style = {"color": colour(k - 1), "linestyle": dashes(k - 1), "linewidth": 1.5}
             ax.stairs(density, edges, label=label, **style)
     ax.set(xlabel=plain(term[0].upper() + term[1:]), ylabel="Density")
-    legend(ax, outside=True, ncols=1)
+    legend(ax, outside=True)
     return ax
