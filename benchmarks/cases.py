@@ -67,6 +67,7 @@ def features():
         "result": "ascites",
         "missing_result": "skip",
     }
+    limited = pbc(subjects, visits, limits={"bili": {"lower": 1.0}})
     examined = pbc(subjects, visits, **exams)
 
     def variant(
@@ -101,7 +102,8 @@ def features():
         "gamma": family("bili", jm.Gamma()),
         "beta": family("share", jm.Beta()),
         "ordinal": family("stage", jm.Ordinal()),
-        "assay limit": variant(data=pbc(subjects, visits, limits={"bili": {"lower": 1.0}})),
+        "assay limit": variant(data=limited),
+        "assay limit, Student-t": variant(replace(BILI, family=jm.StudentT(df=4)), data=limited),
         "second marker": variant(more={"albumin": jm.Marker("albumin ~ time", "time")}),
         "shared random effects": variant(more={"hepato": shared}),
         "random(), Weibull": variant(death="age_c + random(bili)", baseline=jm.Weibull()),

@@ -9,6 +9,7 @@ from likelihood.oracles import Point, records
 from numpy.testing import assert_allclose
 
 import mcicjm as jm
+from mcicjm.inference.compiled import MODE
 
 pytestmark = pytest.mark.slow
 ROWS = [
@@ -57,7 +58,7 @@ def test_compiled_equals_interpreted(model, values):
     inputs = [evaluator.parameters, evaluator.effects, *evaluator.noise.values()]
     outputs = [total, *pt.grad(total, inputs)]
     expected = evaluator.function(outputs)(point.vector, point.effects, noise=point.noise)
-    compiled = pytensor.function(inputs, outputs, mode="NUMBA")
+    compiled = pytensor.function(inputs, outputs, mode=MODE)
     found = compiled(point.vector, point.effects, *point.noise.values())
     for a, b in zip(found, expected, strict=True):
         assert np.isfinite(a).all()

@@ -27,16 +27,16 @@ from pytensor.link.numba.cache import compile_numba_function_src
 from pytensor.link.numba.dispatch.basic import numba_funcify_and_cache_key
 
 from mcicjm.likelihood import interpret
-from mcicjm.likelihood.kernels.vectorised import vectorise
+from mcicjm.likelihood.kernels.vectorised import inline, vectorise
 
 _POINTER = numba.types.CPointer(numba.float64)
 _SIGNATURE = numba.int64(numba.uint64, _POINTER, _POINTER, _POINTER, numba.types.voidptr)
-_MODE = NUMBA.including("local_check_parameter_to_ninf_switch", "local_remove_all_assert")
+MODE = NUMBA.including("local_check_parameter_to_ninf_switch", "local_remove_all_assert")
 # In PyTensor 3.4, fusing indexed writes without in-place checks can leave a cycle in the graph,
 # and the distributor prints tracebacks for products with booleans.
-_MODE = _MODE.excluding(
-    "inplace", "fuse_indexed_into_elemwise", "local_greedy_distributor"
-).register((vectorise, 48.9))
+MODE = MODE.excluding("inplace", "fuse_indexed_into_elemwise", "local_greedy_distributor").register(
+    (vectorise, 48.9), (inline, 99)
+)
 # nutpie takes a positive result as a divergence.
 _SOURCE = """
 def log_density(size, point, gradient, value, addresses):
@@ -205,7 +205,7 @@ def _data_only(outputs: Sequence[Any], data: Sequence[Any]) -> list[Any]:
 
 
 def _compile(graph: Any, n_values: int) -> Any:
-    _MODE.optimizer.rewrite(graph)
+    MODE.optimizer.rewrite(graph)
     function, key = numba_funcify_and_cache_key(graph)
     arrays, at = {}, 4
     for k, variable in enumerate(graph.inputs):

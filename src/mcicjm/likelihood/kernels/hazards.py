@@ -65,13 +65,16 @@ def node_sum(
     A row (case, first, count) of ``blocks`` gets ``weights[rows[0], case]`` (nothing if that row
     is -1), its ``columns`` times ``weights[rows[1:], case]``, and the next ``count`` rows of
     ``band`` times the ``coefficients`` from ``first`` on. The band holds the few baseline
-    functions that are not zero on the block.
+    functions that are not zero on the block. Where no gradient is wanted, ``blocks`` may be a
+    whole number of times as long as ``columns``, which with the band then repeat.
     """
-    result, entry = np.empty((len(blocks), WIDTH)), 0
-    for block in range(len(blocks)):
-        summed = _block_sum(weights, coefficients, rows, columns, band, blocks, block, entry)
-        store(result, block * WIDTH, summed)
-        entry += blocks[block, 2]
+    result = np.empty((len(blocks), WIDTH))
+    for start in range(0, len(blocks), max(len(columns), 1)):
+        own, entry = blocks[start:], 0
+        for block in range(len(columns)):
+            summed = _block_sum(weights, coefficients, rows, columns, band, own, block, entry)
+            store(result, (start + block) * WIDTH, summed)
+            entry += own[block, 2]
     return (result,)
 
 
@@ -272,7 +275,7 @@ def running_integral(
             for lane in range(0, size, WIDTH):
                 summed = spread(before)
                 for j in range(size - 1):
-                    mass = flat_values[panel + j] * flat_weights[panel + j]
+                    mass = flat_values[uintp(panel + j)] * flat_weights[uintp(panel + j)]
                     summed += load(reach, j * size + lane) * mass
                 store(result, panel + lane, summed)
             before = result[(panel + size) // WIDTH - 1, WIDTH - 1]
@@ -283,17 +286,17 @@ def running_integral(
 def running_integral_gradient(
     weights: Matrix, reach: Matrix, starts: Indices, seed: Matrix
 ) -> tuple[Matrix]:
-    size = len(reach)
-    d_values = np.empty(seed.shape)
-    flat_result, flat_weights = d_values.ravel(), weights.ravel()
+    size, turned = len(reach), reach.T.copy()
+    d_values, flat_seed = np.empty(seed.shape), seed.ravel()
     for segment in range(len(starts) - 1):
         later = 0.0
         for panel in range(starts[segment + 1] * WIDTH - size, starts[segment] * WIDTH - 1, -size):
-            for j in range(size):
-                summed = spread(0.0)
-                for lane in range(0, size, WIDTH):
-                    summed += load(reach, j * size + lane) * load(seed, panel + lane)
-                flat_result[panel + j] = (total(summed) + later) * flat_weights[panel + j]
+            own = 0.0
             for lane in range(0, size, WIDTH):
-                later += total(load(seed, panel + lane))
+                summed = spread(later)
+                for i in range(size):
+                    summed += load(turned, i * size + lane) * flat_seed[uintp(panel + i)]
+                store(d_values, panel + lane, summed * load(weights, panel + lane))
+                own += total(load(seed, panel + lane))
+            later += own
     return (d_values,)

@@ -10,7 +10,11 @@ from typing import Any
 import numba
 import pytensor.scalar as ps
 from pytensor.graph.rewriting.basic import in2out, node_rewriter
-from pytensor.link.numba.dispatch.basic import register_funcify_and_cache_key
+from pytensor.link.numba.dispatch.basic import (
+    numba_funcify_and_cache_key,
+    numba_njit,
+    register_funcify_and_cache_key,
+)
 from pytensor.tensor.elemwise import Elemwise
 
 from mcicjm.likelihood.kernels.elementary import exp, log, log1p
@@ -74,6 +78,26 @@ def _implement(op: Vectorised, **_: Any) -> tuple[Any, str]:
     return numba.njit(**options)(_FUNCTIONS[type(op.original)]), f"{op.name}_{_VERSION}"
 
 
+class Inlined(ps.Composite):
+    """Fused scalar functions. LLVM would call a long one per element, and so not vectorise it."""
+
+
+@register_funcify_and_cache_key(Inlined)
+def _implement_inlined(op: Inlined, **options: Any) -> tuple[Any, str | None]:
+    function, key = numba_funcify_and_cache_key.dispatch(ps.Composite)(op, **options)
+    return numba_njit(function.py_func, forceinline=True), key
+
+
+@node_rewriter([Elemwise])
+def _inline(graph: Any, node: Any) -> list[Any] | None:
+    fused = node.op.scalar_op
+    if type(fused) is ps.Composite and any(
+        isinstance(part.op, Vectorised) for part in fused.fgraph.apply_nodes
+    ):
+        return Elemwise(Inlined(fused.inputs, fused.outputs))(*node.inputs, return_list=True)
+    return None
+
+
 @node_rewriter([Elemwise])
 def _swap(graph: Any, node: Any) -> list[Any] | None:
     argument = node.inputs[0]
@@ -83,3 +107,4 @@ def _swap(graph: Any, node: Any) -> list[Any] | None:
 
 
 vectorise = in2out(_swap, name="mcicjm_vectorise")
+inline = in2out(_inline, name="mcicjm_inline")
