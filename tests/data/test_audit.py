@@ -25,6 +25,7 @@ def test_clean_cohorts_give_nothing(seed):
     found = jm.audit(jm.Cohort(subjects, visits))
     assert found.empty
     assert repr(found) == "The audit found nothing."
+    assert repr(found) in found._repr_html_()
 
 
 def test_piles(clean, caplog):

@@ -113,7 +113,7 @@ def test_code_in_the_formula_of_a_covariate_without_gaps():
 def test_a_stored_prior_must_be_a_distribution(tmp_path):
     draws = study.made_up_fit(cohort())
     stored = draws["posterior"].attrs[DESIGN].replace('"Uniform"', '"sample"')
-    with pytest.raises(jm.ModelError, match="no continuous distribution"):
+    with pytest.raises(jm.ModelError, match="is no distribution"):
         jm.check_sensitivity(jm.load(with_attribute(tmp_path, DESIGN, stored, draws)))
 
 

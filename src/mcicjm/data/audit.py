@@ -20,6 +20,8 @@ from mcicjm.errors import DataError, first_few
 CONTINUOUS = 13  # distinct values from which a column counts as a measurement and not as codes
 CLEAR = 3.9  # a z-score that chance passes once in 10,000 tests
 
+_NOTHING = "The audit found nothing."
+
 
 class Finding(NamedTuple):
     check: str
@@ -41,9 +43,11 @@ class Findings(pd.DataFrame):
             + textwrap.indent(textwrap.fill(f"{row.finding} {row.advice}", 86), "  ")
             for row in self.itertuples()
         ]
-        return "\n".join(blocks) or "The audit found nothing."
+        return "\n".join(blocks) or _NOTHING
 
     def _repr_html_(self) -> str:
+        if self.empty:
+            return f"<p>{_NOTHING}</p>"
         return self.to_html(index=False, justify="left", classes="tex2jax_ignore mathjax_ignore")
 
 

@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import xarray as xr
 
@@ -56,10 +57,14 @@ def save(idata: xr.DataTree, path: str | os.PathLike[str], *, subjects: bool = T
         temporary.unlink(missing_ok=True)
 
 
-def _checksums(group: xr.DataTree) -> dict[Hashable, dict[str, bool]]:
+def _checksums(group: xr.DataTree) -> dict[Hashable, dict[str, Any]]:
     """Without them, a damaged copy of the draws would load as other numbers."""
     return {
-        name: {"fletcher32": True}
+        # A chunk per chain, since the default chunks overhang and so waste space.
+        name: {
+            "fletcher32": True,
+            "chunksizes": tuple(1 if d == "chain" else n for d, n in values.sizes.items()),
+        }
         for name, values in group.data_vars.items()
         if values.dtype.kind in "biuf" and values.ndim and values.size
     }

@@ -56,7 +56,7 @@ def require_fitted(idata: xr.DataTree, cohort: Cohort) -> None:
     pairs["the longest follow-up"] = longest, design.horizon
     for name, kind in design.kinds.items():
         if not kind.levels and (values := cohort.variable(name)[1]).dtype == float:
-            pairs[f"the mean of {name!r}"] = values.mean(), kind.typical
+            pairs[f"the mean of {name!r}"] = values.mean(), float(kind.typical)
     found = [
         f"{name} is {here:.8g}, and was {there:.8g}"
         for name, (here, there) in pairs.items()

@@ -36,11 +36,19 @@ class FrozenDict[K, V](Mapping[K, V]):
         return repr(self._items)
 
 
+class _Signature:
+    """That of a class's ``__init__``, which ``Spec.__new__`` would hide from help and editors."""
+
+    def __get__(self, instance: object, owner: type[Spec]) -> inspect.Signature:
+        return inspect.Signature(list(inspect.signature(owner.__init__).parameters.values())[1:])
+
+
 class Spec:
     """Base of the frozen dataclasses. Defining a subclass registers it for ``load``."""
 
     _registry: ClassVar[dict[str, type[Spec]]] = {}
     __dataclass_fields__: ClassVar[dict[str, Any]]
+    __signature__ = _Signature()
 
     def __init_subclass__(cls) -> None:
         taken = Spec._registry.get(cls.__name__)

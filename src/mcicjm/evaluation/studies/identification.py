@@ -140,9 +140,9 @@ def _prior_draws(prior: Prior) -> np.ndarray:
     from mcicjm.likelihood.graph import INTERPRETED
 
     # The name may come from a file.
-    kind = getattr(pm, prior.distribution, None)
-    if not (isinstance(kind, type) and issubclass(kind, pm.Continuous)):
-        raise ModelError(f"The fit's prior {prior} is no continuous distribution of PyMC.")
+    kind: Any = getattr(pm, prior.distribution, None)
+    if not hasattr(kind, "dist"):
+        raise ModelError(f"The fit's prior {prior} is no distribution of PyMC.")
     variable = kind.dist(**prior.parameters, size=_PRIOR_DRAWS)
     return pm.draw(variable, random_seed=0, mode=INTERPRETED)
 
