@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -12,8 +13,9 @@ import numpy as np
 from mcicjm.design import Arrays, make_arrays
 from mcicjm.design.arrays import Timeline, shared_panels
 from mcicjm.design.exams import NO_EXAM, Steps, make_steps
-from mcicjm.design.frames import ordered_key, ranks_of, starts_of
-from mcicjm.design.quadrature import Segments
+from mcicjm.design.frames import Table, ordered_key, ranks_of, starts_of
+from mcicjm.design.hazards import Hazard, Nodes
+from mcicjm.design.quadrature import Panels, Segments
 from mcicjm.likelihood import kernels
 from mcicjm.likelihood.evaluator import Evaluator
 from mcicjm.likelihood.proposals import LOG_ROOT_TWO_PI
@@ -57,8 +59,8 @@ class Latent(Question):
 
         def finish(parameters: np.ndarray, effects: np.ndarray, *noise: np.ndarray) -> np.ndarray:
             by_copy = np.zeros((self.size + replicas.most_gaps, len(table.cohort)))
-            for (copy, coordinate), values in zip(replicas.gaps.values(), noise, strict=True):
-                by_copy[coordinate, copy] = values
+            for (owner, coordinate), values in zip(replicas.gaps.values(), noise, strict=True):
+                by_copy[coordinate, owner] = values
             return np.vstack([effects, by_copy[len(effects) : self.size, table.subject]])
 
         return [evaluator.effects, *evaluator.noise.values()], finish
@@ -124,10 +126,28 @@ class Block:
     events: bool
 
 
+class _Repeated(Hazard):
+    """A hazard for cases that repeat. The copies share their nodes, which so stay in the cache."""
+
+    def __init__(self, hazard: Hazard, copies: int) -> None:
+        vars(self).update(vars(hazard))
+        self._copies = copies
+
+    def nodes(self, table: Table, panels: Panels, happened: np.ndarray | None = None) -> Nodes:
+        count, copies = len(panels.case) // self._copies, self._copies
+        first = dataclasses.replace(panels, case=panels.case[:count], time=panels.time[:count])
+        nodes = super().nodes(table, first, happened)
+        blocks = np.tile(nodes.blocks, (copies, 1))
+        blocks[:, 0] = np.repeat(panels.case, len(blocks) // max(len(panels.case), 1))
+        panels = dataclasses.replace(panels, time=np.tile(nodes.panels.time, (copies, 1)))
+        first_weight = np.tile(nodes.first_weight, copies)
+        return dataclasses.replace(nodes, panels=panels, blocks=blocks, first_weight=first_weight)
+
+
 class Replicas:
     """``copies`` of some subjects of a block, all with equally many completions.
 
-    The cases run by subject, then by copy, then by completion.
+    The cases run by copy, then by subject, then by completion.
 
     Attributes
     ----------
@@ -142,8 +162,9 @@ class Replicas:
     ) -> None:
         base, self._block, self.order = block.arrays, block, order
         self.subjects, self.copies = subjects, copies
-        repeated = np.repeat(subjects, copies)
-        arrays = make_arrays(base.design, base.table.cohort.take(repeated))
+        repeated, design = np.tile(subjects, copies), copy.copy(base.design)
+        design.hazards = {name: _Repeated(h, copies) for name, h in design.hazards.items()}
+        arrays = make_arrays(design, base.table.cohort.take(repeated))
         own = repeated[arrays.table.subject]
         self.completions = len(own) // len(repeated)
         self.subject, self.splits = block.first + own, splits[own]
@@ -181,21 +202,20 @@ class Replicas:
         Each is shaped (subjects, copies x completions).
         """
         count, size = len(self.subjects), self._size
-        flat = samples.transpose(1, 0, 2).reshape(samples.shape[1], count * self.copies)
-        noise = {name: flat[coordinate, copy] for name, (copy, coordinate) in self.gaps.items()}
+        flat = samples.transpose(1, 2, 0).reshape(samples.shape[1], count * self.copies)
+        noise = {name: flat[coordinate, owner] for name, (owner, coordinate) in self.gaps.items()}
         effects = np.repeat(flat[:size], self.completions, axis=1)
         log_prior: Any = 0.0
         if size:
             (fixed,) = self._fixed(parameters, effects, noise=noise)
             effects, log_prior, _ = kernels.whiten.run(chol, effects, fixed, self._sites)
-        for name, (copy, _) in self.gaps.items():
-            of_noise = np.bincount(copy, noise[name] ** 2 / 2 + LOG_ROOT_TWO_PI, flat.shape[1])
+        for name, (owner, _) in self.gaps.items():
+            of_noise = np.bincount(owner, noise[name] ** 2 / 2 + LOG_ROOT_TWO_PI, flat.shape[1])
             log_prior = log_prior - np.repeat(of_noise, self.completions)
-        if not answer:
-            (log_density,) = self._density_alone(parameters, effects, noise=noise)
-            return (log_density + log_prior).reshape(1, count, -1)
-        function, finish = self._functions
+        function, finish = self._functions if answer else (self._density_alone, None)
         log_density, *values = function(parameters, effects, noise=noise)
         with np.errstate(all="ignore"):
-            answers = finish(parameters, *values)
-        return np.vstack([log_density + log_prior, answers]).reshape(1 + len(answers), count, -1)
+            answers = [finish(parameters, *values)] if finish else []
+        found = np.vstack([log_density + log_prior, *answers])
+        found = found.reshape(len(found), self.copies, count, -1).swapaxes(1, 2)
+        return found.reshape(len(found), count, -1)
