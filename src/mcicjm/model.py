@@ -135,7 +135,8 @@ class JointModel(Description):
         random_seed
             The same seed gives the same draws on one machine, whatever ``cores`` is.
         target_accept
-            By default 0.9, followed by one run with smaller steps if any draw diverges.
+            By default 0.9, or 0.8 for a model of 1,000 unknowns or more, random effects included.
+            One run with smaller steps then follows if any draw diverges.
         progress
             Whether to show a progress bar, or lines in the log where there can be none.
         extend

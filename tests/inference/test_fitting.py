@@ -66,11 +66,17 @@ def test_short_run_names_parameters_and_remedy(model, cohort):
     assert caught[0].filename == __file__
 
 
+def test_a_large_model_aims_lower(model, fit, quick):
+    large = jm.datasets.simulate_surveillance(500, random_seed=3).cohort
+    assert fit.sample_stats.attrs["target_accept"] == 0.9
+    assert quick(model, large, target_accept=None).sample_stats.attrs["target_accept"] == 0.8
+
+
 def test_divergences_get_one_stricter_run(model, cohort, quick, monkeypatch):
-    monkeypatch.setattr(fitting, "TARGET_ACCEPT", 0.02)
+    monkeypatch.setattr(fitting, "SMALL_MODEL_TARGETS", (0.02, 0.985))
     assert quick(model, cohort, target_accept=0.02).sample_stats.diverging.any()
     retried = quick(model, cohort, target_accept=None, tune=100)
-    assert retried.sample_stats.attrs["target_accept"] == fitting.STRICT_TARGET_ACCEPT
+    assert retried.sample_stats.attrs["target_accept"] == 0.985
     assert not retried.sample_stats.diverging.any()
 
 

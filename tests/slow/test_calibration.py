@@ -23,7 +23,7 @@ from scipy.interpolate import BSpline
 import mcicjm as jm
 from mcicjm.evaluation.runner import run_many
 from mcicjm.fits.diagnostics import mixing
-from mcicjm.inference.fitting import TARGET_ACCEPT
+from mcicjm.inference.fitting import SMALL_MODEL_TARGETS
 
 pytestmark = pytest.mark.slow
 REPLICATES, FAMILY_WISE_ERROR = 300, 0.01
@@ -201,7 +201,8 @@ def replicate(seed, **options):
         quantities(ignorant, draw_effects(rng, ignorant), cohort),
         {
             "cohorts drawn again for lack of an event": redrawn,
-            "fits sampled again after a divergence": sampler.attrs["target_accept"] > TARGET_ACCEPT,
+            "fits sampled again after a divergence": sampler.attrs["target_accept"]
+            in SMALL_MODEL_TARGETS[1:],
             "fits with a divergence in the end": bool(sampler["diverging"].any()),
             "divergent draws in the end": int(sampler["diverging"].sum()),
             "CPU seconds": time.process_time() - started,

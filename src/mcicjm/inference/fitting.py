@@ -28,7 +28,9 @@ from mcicjm.inference.startup import collector_paused
 from mcicjm.likelihood.evaluator import quadrature_error
 from mcicjm.log import logger
 
-TARGET_ACCEPT, STRICT_TARGET_ACCEPT = 0.9, 0.985
+# The acceptance rates to aim for: at first, and after a divergence. Energy errors add up over the
+# coordinates, so a large model takes steps short enough to be safe even at the lower rates.
+SMALL_MODEL_TARGETS, LARGE_MODEL_TARGETS, LARGE_MODEL = (0.9, 0.985), (0.8, 0.95), 1000
 MOST_QUADRATURE_ERROR = 2e-3  # in one subject's log-likelihood, at draws of the posterior
 MOST_BYTES = 4e9
 # Whole points are kept at up to this many draws, and up to this many numbers.
@@ -71,7 +73,6 @@ def fit(
 ) -> xr.DataTree:
     """Sample. The options are those of ``Settings``, with None for the default target."""
     clock, stricter = _Clock(), options["target_accept"] is None
-    options["target_accept"] = options["target_accept"] or TARGET_ACCEPT
     say = logger.info if options["progress"] else logger.debug
     draws = options["draws"] * options["chains"]
     if (
@@ -89,6 +90,10 @@ def fit(
         prefit = _prepare(arrays, plan, extend, clock)
         kept = _KEPT_NUMBERS / prefit.density.size
         kept = max(kept if extend else min(kept, _KEPT_DRAWS), 100)
+        usual, strict = (
+            LARGE_MODEL_TARGETS if prefit.density.size >= LARGE_MODEL else SMALL_MODEL_TARGETS
+        )
+        options["target_accept"] = options["target_accept"] or usual
         settings = Settings(**options, thin=math.ceil(draws / kept))
         say("Sampling %d chains of %d draws.", settings.chains, settings.draws)
         trace = _sample(prefit, settings, clock)
@@ -98,7 +103,7 @@ def fit(
         if error > MOST_QUADRATURE_ERROR or diverged:
             if diverged:
                 say("%d draws diverged, so sampling again with smaller steps.", diverged)
-                settings = dataclasses.replace(settings, target_accept=STRICT_TARGET_ACCEPT)
+                settings = dataclasses.replace(settings, target_accept=strict)
             if error > MOST_QUADRATURE_ERROR:
                 say("The hazard's integrals need more nodes, so sampling again with them.")
                 prefit.refine(_some_points(trace))

@@ -84,7 +84,8 @@ class Inlined(ps.Composite):
 
 @register_funcify_and_cache_key(Inlined)
 def _implement_inlined(op: Inlined, **options: Any) -> tuple[Any, str | None]:
-    function, key = numba_funcify_and_cache_key.dispatch(ps.Composite)(op, **options)
+    implement: Any = numba_funcify_and_cache_key.dispatch(ps.Composite)
+    function, key = implement(op, **options)
     return numba_njit(function.py_func, forceinline=True), key
 
 
@@ -94,7 +95,7 @@ def _inline(graph: Any, node: Any) -> list[Any] | None:
     if type(fused) is ps.Composite and any(
         isinstance(part.op, Vectorised) for part in fused.fgraph.apply_nodes
     ):
-        return Elemwise(Inlined(fused.inputs, fused.outputs))(*node.inputs, return_list=True)
+        return Elemwise(Inlined(fused.inputs, fused.outputs)).make_node(*node.inputs).outputs
     return None
 
 
