@@ -41,7 +41,7 @@ def test_tutorial_runs_in_a_kernel(tmp_path, monkeypatch):
         assert part in html
 
 
-def test_stored_outputs_are_of_one_clean_run():
+def test_stored_outputs_are_clean_and_in_order():
     notebook = nbformat.read(TUTORIAL, as_version=4)
     nbformat.validate(notebook)
     cells = code_cells(notebook)

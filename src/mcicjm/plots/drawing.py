@@ -81,10 +81,10 @@ def legend(ax: Axes, outside: bool = False, **options: Any) -> None:
         return
     options |= {"frameon": False, "fontsize": "small"}
     if outside:
-        place = {"loc": "lower left", "bbox_to_anchor": (0, 1), "borderaxespad": 0.2}
+        options |= {"loc": "lower left", "bbox_to_anchor": (0, 1), "borderaxespad": 0.2}
         # A legend that is wider than its axes makes a constrained layout squeeze them.
         for columns in range(min(len(handles), 5), 0, -1):
-            box = ax.legend(ncols=columns, columnspacing=1.2, **place, **options)
+            box = ax.legend(ncols=columns, columnspacing=1.2, **options)
             if box.get_window_extent().width <= ax.bbox.width:
                 break
     else:
