@@ -62,7 +62,10 @@ def calls(model, fit, cohort, path):
         "predictive_check": lambda: jm.predictive_check(fit, cohort),
         "marker_residuals": lambda: jm.marker_residuals(fit, cohort),
         "event_residuals": lambda: jm.event_residuals(fit, cohort),
-        "plots of the cohort": lambda: (jm.plots.exams(cohort), jm.plots.incidence(cohort)),
+        "plots of the cohort": lambda: (
+            jm.plots.exams(cohort),
+            jm.plots.observed_incidence(cohort),
+        ),
         "plots of the fit": lambda: (jm.plots.forest(fit), jm.plots.baseline_hazard(fit)),
     }
 

@@ -37,14 +37,14 @@ fits = {"fitted": idata, "truth": truth}
 figure, axes = plt.subplots(1, 3, figsize=(16, 5.5), layout="constrained")
 jm.plots.trajectories(cohort, "log2_psa", by="status", ax=axes[0])
 jm.plots.exams(cohort, ax=axes[1])
-jm.plots.incidence(cohort, ax=axes[2])
+jm.plots.observed_incidence(cohort, ax=axes[2])
 figure.savefig(output / "surveillance_cohort.png", dpi=120)
 
 figure, axes = plt.subplots(2, 2, figsize=(12, 8), layout="constrained")
 jm.plots.fitted_trajectories(idata, cohort, ax=axes[0, 0])
 jm.plots.mean_trajectory(idata, {"age_c": [-10, 10]}, ax=axes[0, 1])
 patient, times = {"age_c": 0, "log_psad": -2.3}, [t / 10 for t in range(101)]
-jm.plots.baseline_hazard(fits, times, patient, ax=axes[1, 0])
+jm.plots.baseline_hazard(fits, patient, times, ax=axes[1, 0])
 jm.plots.forest(fits, ax=axes[1, 1])
 figure.savefig(output / "surveillance_fit.png", dpi=120)
 print(f"\nPlots are in {output.resolve()}")

@@ -87,6 +87,9 @@ def suggest(name: Any, valid: Iterable[Any]) -> str:
     valid = list(valid)
     texts = [str(v) for v in valid]
     nearest = [text for text in texts if _letters(text) == _letters(str(name)) != ""]
+    # By its letters alone, "seed" is nearer to "extend" than to "random_seed".
+    within = [text for text in texts if str(name) in text.split("_")]
+    nearest = nearest or within * (len(within) == 1)
     nearest = nearest or difflib.get_close_matches(str(name), texts, n=1)
     guess = f"Did you mean {nearest[0]!r}? " if nearest else ""
     return f"{guess}Valid names: {first_few(valid, 40) or 'none'}."

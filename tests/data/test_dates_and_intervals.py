@@ -158,3 +158,29 @@ def test_intervals_keep_a_given_outcome(intervals):
 def test_refused_intervals(left, right, message):
     with pytest.raises(DataError, match=message):
         Cohort.from_intervals(pd.DataFrame({"id": [1], "left": left, "right": right}), event="x")
+
+
+def test_exams_may_have_a_date_column_of_their_own(dated):
+    tables = *dated[:2], dated[2].rename(columns={"date": "biopsied"})
+    with pytest.raises(DataError, match="exam_date="):
+        from_dates(tables)
+    assert from_dates(tables, exam_date="biopsied").exams.equals(from_dates(dated).exams)
+    with pytest.raises(DataError, match="date= takes the name of a column, not a list"):
+        from_dates(tables, date=["date", "biopsied"])
+    with pytest.raises(DataError, match="id= takes the name of a column"):
+        Cohort(dated[0], id=["id"])
+
+
+def test_a_cohort_for_prediction_ends_at_each_last_row(dated):
+    subjects = dated[0].assign(time=1.0, Status="alive")
+    cohort = Cohort.from_dates(subjects, *dated[1:], origin="diagnosis", unit="days")
+    assert cohort.status is None
+    assert cohort.exit_time.tolist() == [30, 0, 0, 51, 100]
+    assert cohort.select(5).origin[0] == np.datetime64("2020-03-01")
+    assert [note.split(",")[0] for note in cohort.notes] == [
+        "Ignored subjects['time']",
+        "Ignored subjects['Status']",
+    ]
+    for outcome in [{"events": {"death": "dod"}}, {"hidden": "progression"}]:
+        with pytest.raises(DataError, match="need last_seen="):
+            Cohort.from_dates(*dated, origin="diagnosis", **outcome)

@@ -179,3 +179,10 @@ def test_plots(study):
         boxes = plots.study_baselines(study, measure).patches
         assert len(boxes) == 2 * study.hazards["time"].nunique()
     plt.close("all")
+
+
+def test_run_many_counts_its_items_only_if_asked(caplog):
+    with caplog.at_level("INFO", "mcicjm"):
+        run_many(lambda item, **_: item, "ab", workers=1)
+        run_many(lambda item, **_: item, "ab", workers=1, counted="refits")
+    assert caplog.messages == ["Fitted 1 of 2 refits.", "Fitted 2 of 2 refits."]

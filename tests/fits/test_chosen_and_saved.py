@@ -87,7 +87,7 @@ def test_a_fit_saved_in_format_1_still_means_the_same():
     """The file holds 20 draws of a fit to surveillance500. Never regenerate it or these numbers."""
     fit = jm.load(Path(__file__).with_name("format1.nc"))
     ratio = jm.hazard_ratios(fit).loc[("progression", "change(psa, 1)"), "hazard_ratio"]
-    trajectory = jm.mean_trajectory(fit, {"age_c": 1}, [2.0, 5.0])["mean"]
+    trajectory = jm.mean_trajectory(fit, {"age_c": 1}, [2.0, 5.0])["value"]
     hazards = jm.baseline_hazard(fit, times=[3.0])["hazard"]
     expected = [8.21647395, 2.34293044, 2.61112531, 0.10050514, 0.01750580]
     assert [ratio, *trajectory, *hazards] == pytest.approx(expected, abs=1e-7)

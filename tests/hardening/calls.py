@@ -30,7 +30,7 @@ DESCRIBING = {
     "endpoint_table": lambda c: jm.endpoint_table(c.cohort, study.RULE),
     "observed_incidence": lambda c: jm.observed_incidence(c.cohort),
     "plots.exams": lambda c: plots.exams(c.cohort, ax=ax()),
-    "plots.incidence": lambda c: plots.incidence(c.cohort, ax=ax()),
+    "plots.observed_incidence": lambda c: plots.observed_incidence(c.cohort, ax=ax()),
     "plots.trajectories": lambda c: plots.trajectories(c.cohort, "psa", by="sex", ax=ax()),
 }
 # These learn a model from the cohort. Each is stopped where it would compile or sample.

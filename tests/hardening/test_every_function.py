@@ -344,7 +344,7 @@ def test_other_labels_make_another_cohort(name):
 ONE = {"draws": 1, "samples": 4}
 # Each function that answers for chosen times, given a fit, a cohort and the times.
 AT_TIMES = {
-    "baseline_hazard": lambda fit, _, times: jm.baseline_hazard(fit, times),
+    "baseline_hazard": lambda fit, _, times: jm.baseline_hazard(fit, times=times),
     "cumulative_incidence": lambda fit, c, times: jm.cumulative_incidence(fit, None, times, over=c),
     "fitted_trajectories": jm.fitted_trajectories,
     "mean_trajectory": lambda fit, _, times: jm.mean_trajectory(fit, None, times),

@@ -121,7 +121,7 @@ def test_a_label_that_looks_like_code_stays_a_label(tmp_path):
     subjects, *others = study.tables()
     labelled = jm.Cohort(subjects.replace({"sex": {"f": CODE}}), *others, unit="years")
     jm.save(study.made_up_fit(labelled, draws=2), tmp_path / "fit.nc")
-    curve = jm.baseline_hazard(jm.load(tmp_path / "fit.nc"), [1], {"sex": CODE})
+    curve = jm.baseline_hazard(jm.load(tmp_path / "fit.nc"), {"sex": CODE}, [1])
     assert set(curve["sex"]) == {CODE}
 
 

@@ -46,10 +46,10 @@ MAKERS = {
     "simulate": (lambda: study.tables()[:2], simulated),
 }
 OF_PROFILES = {
-    "baseline_hazard": lambda fit, profile: jm.baseline_hazard(fit, [1, 2], profile),
+    "baseline_hazard": lambda fit, profile: jm.baseline_hazard(fit, profile, [1, 2]),
     "cumulative_incidence": lambda fit, profile: jm.cumulative_incidence(fit, profile, [2], **FEW),
     "mean_trajectory": lambda fit, profile: jm.mean_trajectory(fit, profile, [1, 2]),
-    "plots.baseline_hazard": lambda fit, p: plots.baseline_hazard(fit, [1, 2], p, ax=ax()),
+    "plots.baseline_hazard": lambda fit, p: plots.baseline_hazard(fit, p, [1, 2], ax=ax()),
     "plots.mean_trajectory": lambda fit, p: plots.mean_trajectory(fit, p, [1, 2], ax=ax()),
 }
 OF_SCORES = {

@@ -40,3 +40,5 @@ def test_signatures_name_the_options():
     """They are what the reference, help() and a notebook show."""
     assert list(inspect.signature(jm.Marker).parameters) == ["formula", "random", "family"]
     assert "events" in inspect.signature(jm.JointModel).parameters
+    assert "<factory>" not in str([inspect.signature(c) for c in (jm.JointModel, jm.HiddenEvent)])
+    assert inspect.signature(jm.Marker).parameters["family"].default == jm.Gaussian()

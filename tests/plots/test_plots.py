@@ -68,7 +68,7 @@ def test_exams_sit_on_their_subjects(ax):
 
 
 def test_incidence_has_numbers_at_risk(ax):
-    jm.plots.incidence(handmade.cohort(), ax=ax)
+    jm.plots.observed_incidence(handmade.cohort(), ax=ax)
     assert curves(ax)["death"][-1].tolist() == [10, 0.5]
     labels = [text.get_text() for text in ax.get_xticklabels()]
     assert labels == ["0\n(4)", "2\n(4)", "4\n(4)", "6\n(3)", "8\n(2)", "10\n(1)"]
@@ -78,7 +78,7 @@ def test_fitted_trajectories(ax):
     fit, cohort = handmade.thinned_fit(), handmade.cohort(visits=LIMITED)
     jm.plots.fitted_trajectories(fit, cohort, "a", ax=ax)
     table = jm.fitted_trajectories(fit, cohort.select("a"))
-    assert_allclose(curves(ax)["id a"], table[["time", "mean"]])
+    assert_allclose(curves(ax)["id a"], table[["time", "value"]])
     assert (points(ax, "v"), points(ax, "o"), points(ax, "^")) == ([[0, 1]], [[1, 2]], [[2, 3]])
 
 
@@ -129,8 +129,8 @@ def test_refusals(ax):
         jm.plots.baseline_hazard(fits, ax=ax)
     with pytest.raises(jm.DataError, match="baseline covariate"):
         jm.plots.trajectories(handmade.cohort(), "y", by="dose", ax=ax)
-    with pytest.raises(jm.DataError, match="most must be"):
-        jm.plots.exams(handmade.cohort(), most=0, ax=ax)
+    with pytest.raises(jm.DataError, match="max_subjects must be"):
+        jm.plots.exams(handmade.cohort(), max_subjects=0, ax=ax)
 
 
 def test_a_long_legend_does_not_squeeze_its_axes():

@@ -14,6 +14,7 @@ from prediction.cases import (
     record,
     rich,
 )
+from results.handmade import with_draws
 
 import mcicjm as jm
 
@@ -22,7 +23,7 @@ TARGETED = {"exam": {"type": "targeted"}}
 
 
 def test_worked_example():
-    plan = jm.plan_exams(constant(), record(NEGATIVES), 2.5, schedule=[1, 2, 3, 4, 6]).iloc[0]
+    plan = jm.plan_exams(constant(), record(NEGATIVES), 2.5, exams=[1, 2, 3, 4, 6]).iloc[0]
     assert plan["times"] == (3, 4, 6)
     assert_allclose(plan[MEASURES].tolist(), [2.134644, 1.058243, 0.431211, 0.045008], atol=1e-6)
 
@@ -42,8 +43,8 @@ def solved_plan(entry, wanted):
 @pytest.mark.parametrize(
     ("entry", "options", "wanted"),
     [
-        (0, {"schedule": [3, 5.5, 9]}, lambda time, risk, gap: time in (3, 5.5)),
-        (0.6, {"schedule": [4], "final_exam": True}, lambda time, risk, gap: time in (4, 8)),
+        (0, {"exams": [3, 5.5, 9]}, lambda time, risk, gap: time in (3, 5.5)),
+        (0.6, {"exams": [4], "final_exam": True}, lambda time, risk, gap: time in (4, 8)),
         (0, {"threshold": 0.3}, lambda time, risk, gap: risk >= 0.3),
         (0, {"threshold": 0.1}, lambda time, risk, gap: risk >= 0.1),
         (0, {"threshold": 0.1, "min_gap": 1.5}, lambda time, risk, gap: risk >= 0.1 and gap >= 1.5),
@@ -71,7 +72,7 @@ def test_a_plan_in_days_with_dates():
         for unit in ("years", "days")
     ]
     assert plans[0]["dates"] == plans[1]["dates"]
-    assert plans[1]["dates"][0] == start + pd.Timedelta(days=round(366 + 365.25 / 2))
+    assert plans[1]["dates"][0] == (start + pd.Timedelta(days=round(366 + 365.25 / 2))).date()
     assert plans[1]["delay"] == pytest.approx(365.25 * plans[0]["delay"])
 
 
@@ -164,10 +165,20 @@ def test_events_that_onset_does_not_change_are_those_that_it_changes_by_nothing(
             ("death", "value(y)"): 0.4, ("death", "log_rate"): -2.0,
         } | ({("death", "onset(onset)"): 0.0} if more else {})  # fmt: skip
         fit = jm.JointModel({"y": jm.Marker("y ~ time")}, events).at(values, record(end=12))
-        plans = jm.plan_exams(fit, patient, threshold=0.15, schedule=[1, 3.5, 5], every=1, until=6)
+        plans = jm.plan_exams(fit, patient, threshold=0.15, exams=[1, 3.5, 5], every=1, until=6)
         risks = jm.predict_risk(fit, patient, times=[4, 6], kind="observed", exams=[3, 5])
         rule = jm.Threshold("y", 1.0, dating="confirmation")
         crossing = jm.predict_crossing(fit, patient, times=[3, 4, 5], rule=rule)
         measures = plans[MEASURES].to_numpy()
         found.append(np.r_[measures.ravel(), risks["risk"], crossing["risk"]])
     assert found[0] == pytest.approx(found[1], abs=1e-5)
+
+
+def test_undetected_risk_by_draw():
+    rates = np.array([0.2, 0.5])
+    fit = with_draws(constant(), {("onset", "log_rate"): np.log(rates)})
+    table = jm.undetected_risk(fit, record(end=2), by_draw=True)
+    assert list(table) == ["id", "time", "draw", "risk", "landmark", "state", "ess"]
+    assert_allclose(table["risk"], 1 - np.exp(-2 * rates), atol=1e-6)
+    table = jm.undetected_risk(fit, record(end=2), times=[1, 3], by_draw=True)
+    assert_allclose(table["risk"], [*(1 - np.exp(-rates)), np.nan, np.nan], atol=1e-6)

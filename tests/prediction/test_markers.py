@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from prediction.cases import EXAMS, READINGS, Solution, record, rich
+from results.handmade import with_draws
 from scipy import stats
 
 import mcicjm as jm
@@ -143,3 +144,14 @@ def test_datings_and_those_who_have_met_the_rule():
     assert np.isnan(met["risk"])
     with pytest.raises(jm.ModelError, match="must be a Threshold"):
         jm.predict_crossing(mixed(), patient, times=5)
+
+
+def test_crossing_by_draw():
+    model = jm.JointModel({"y": jm.Marker("y ~ 1", "0")})
+    fit = model.at({("y", "Intercept"): 0.2, ("y", "sigma"): 0.1}, record(end=9))
+    fit = with_draws(fit, {("y", "Intercept"): [0.2, 0.3]})
+    rule, patient = jm.Threshold("y", 0.2, dating="confirmation"), record(readings=[(1, 0.1)])
+    table = jm.predict_crossing(fit, patient, 1, [0.5, 2, 3, 4], rule=rule, by_draw=True)
+    assert list(table)[:5] == ["id", "time", "draw", "chance", "risk"]
+    p = stats.norm.cdf([0, 1])
+    assert_allclose(table["risk"], [np.nan, np.nan, 0, 0, *p**2, *(p**2 * (2 - p))], atol=1e-12)

@@ -23,7 +23,7 @@ def lines(ax):
 
 def test_each_panel_shows_only_what_was_known():
     fit, cohort = rich(), record(EXAMS, READINGS, 2.5)
-    panels = patient(fit, cohort, [0.5, 2.5], until=6, planned=[4])
+    panels = patient(fit, cohort, [0.5, 2.5], until=6, exams=[4])
     assert "negative exam" not in lines(panels[0])
     assert_allclose(lines(panels[1])["negative exam"][:, 0], [1, 2])
     for ax, landmark, seen in zip(panels, [0.5, 2.5], [1, 2], strict=True):
@@ -40,7 +40,7 @@ def test_a_subject_whose_event_has_come_gets_no_curve():
 
 
 def test_frontier_places_the_fixed_schedules():
-    table = jm.exam_frontier(constant(), record(NEGATIVES), schedule={"_$5$ plan": [4, 8]})
+    table = jm.exam_frontier(constant(), record(NEGATIVES), exams={"_$5$ plan": [4, 8]})
     ax = frontier(table)
     assert_allclose(
         lines(ax)[r" _\$5\$ plan"][0], table.iloc[-1][["expected_exams", "delay"]].tolist()

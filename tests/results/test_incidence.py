@@ -15,8 +15,8 @@ def test_agrees_with_r_under_delayed_entry():
     table = jm.observed_incidence(cohort, [41, 400, 1191, 2400, 4191]).set_index("event")
     death = [0.004784688995215, 0.111449446298556, 0.273586503884357, 0.408796681951724]
     transplant = [0, 0, 0.03236350428355, 0.08983352258636, 0.10627712753180]
-    assert_allclose(table.loc["death", "incidence"], [*death, 0.602352016225155], rtol=1e-11)
-    assert_allclose(table.loc["transplant", "incidence"], transplant, rtol=1e-11)
+    assert_allclose(table.loc["death", "risk"], [*death, 0.602352016225155], rtol=1e-11)
+    assert_allclose(table.loc["transplant", "risk"], transplant, rtol=1e-11)
     assert table.loc["death", "at_risk"].tolist() == [209, 195, 190, 142, 31]
 
 
@@ -25,7 +25,7 @@ def test_events_at_time_zero_count_and_nothing_is_known_past_the_end():
         {"id": range(4), "time": [0, 1, 1, 2], "status": ["a", "b", "censored", "a"]}
     )
     table = jm.observed_incidence(jm.Cohort(subjects), [0, 1, 2, 3])
-    assert_allclose(table["incidence"], [0.25, 0.25, 0.75, np.nan, 0, 0.25, 0.25, np.nan])
+    assert_allclose(table["risk"], [0.25, 0.25, 0.75, np.nan, 0, 0.25, 0.25, np.nan])
     assert table["at_risk"][:4].tolist() == [4, 3, 1, 0]
 
 

@@ -1,6 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from matplotlib.figure import Figure
 from numpy.testing import assert_allclose
 from results import handmade
 from results.handmade import EFFECTS, INTERCEPTS, SUBJECTS, VISITS
@@ -26,19 +27,19 @@ def marker_fit(marker, values, data=None, **options):
 )
 def test_mean_trajectory_of_several_profiles(profile):
     table = jm.mean_trajectory(handmade.linear_fit(), profile, TIMES)
-    assert table.columns.tolist() == ["marker", "profile", "age", "time", "mean", "lower", "upper"]
+    assert table.columns.tolist() == ["marker", "profile", "age", "time", "value", "lower", "upper"]
     assert table["age"].tolist() == [50] * 3 + [55] * 3
     assert table["profile"].nunique() == 2
-    assert_allclose(table["mean"], 1 + table["time"] / 2 + table["age"] / 50)
+    assert_allclose(table["value"], 1 + table["time"] / 2 + table["age"] / 50)
 
 
 def test_other_column_names():
     subjects = SUBJECTS.rename(columns={"id": "pid", "time": "t", "status": "end", "age": "status"})
-    visits = VISITS.rename(columns={"id": "pid", "time": "t", "dose": "mean"})
+    visits = VISITS.rename(columns={"id": "pid", "time": "t", "dose": "value"})
     data = handmade.cohort(subjects, visits, id="pid", time="t", status="end")
-    fit = marker_fit(jm.Marker("y ~ t + status + mean"), {}, data)
-    table = jm.mean_trajectory(fit, {"status": 2, "mean": 3}, 4)
-    assert table[["mean (covariate)", "mean"]].to_numpy().tolist() == [[3, 10]]
+    fit = marker_fit(jm.Marker("y ~ t + status + value"), {}, data)
+    table = jm.mean_trajectory(fit, {"status": 2, "value": 3}, 4)
+    assert table[["value (covariate)", "value"]].to_numpy().tolist() == [[3, 10]]
 
 
 @pytest.mark.parametrize(
@@ -57,9 +58,9 @@ def test_the_mean_of_each_kind_of_family(formula, family, expected):
     values = {"time": 0.25} | ({"threshold[2|3]": 3} if isinstance(family, jm.Ordinal) else {})
     fit = marker_fit(jm.Marker(formula, family=family), values)
     profile = {"dose": 3} if "dose" in formula + repr(family) else {}
-    assert_allclose(jm.mean_trajectory(fit, profile, TIMES)["mean"], 1 + TIMES / 4)
-    table = jm.mean_trajectory(fit, profile, TIMES, scale="mean")
-    assert_allclose(table["mean"], expected(1 + TIMES / 4))
+    assert_allclose(jm.mean_trajectory(fit, profile, TIMES, scale="link")["value"], 1 + TIMES / 4)
+    table = jm.mean_trajectory(fit, profile, TIMES)
+    assert_allclose(table["value"], expected(1 + TIMES / 4))
 
 
 @pytest.mark.parametrize(
@@ -81,7 +82,7 @@ def test_refusals(options, error, message):
 
 def test_past_the_follow_up_is_answered_with_a_warning():
     with pytest.warns(jm.ExtrapolationWarning):
-        assert jm.mean_trajectory(handmade.linear_fit(), {"age": 0}, 20)["mean"].item() == 11
+        assert jm.mean_trajectory(handmade.linear_fit(), {"age": 0}, 20)["value"].item() == 11
 
 
 def test_random_effects():
@@ -187,4 +188,21 @@ def test_fitted_trajectories_use_each_draw_of_the_gaps(gaps):
 def test_mean_trajectory_with_modelled_covariates(gaps):
     table = jm.mean_trajectory(gaps[0], {"age": 50, "dose": 3}, [1, 2])
     assert table[["arm", "sign"]].iloc[0].tolist() == ["new", 0]
-    assert_allclose(table["mean"], 50 + np.log(3))
+    assert_allclose(table["value"], 50 + np.log(3))
+
+
+@pytest.mark.parametrize(("left", "factor"), [("log(y)", 1), ("log(y / age)", 50)])
+def test_the_original_scale_has_the_median_of_the_draws(left, factor):
+    data = handmade.cohort(visits=VISITS.assign(y=np.arange(1.0, 9)))
+    fit = marker_fit(jm.Marker(f"{left} ~ time + age"), {"age": 0}, data)
+    effects = handmade.effects_of(fit, np.zeros((3, 4, 1)), [0, 1, 2])
+    fit = handmade.with_draws(fit, {("m", "Intercept"): [0, 1, 5]}, effects)
+    table = jm.mean_trajectory(fit, {"age": 50}, TIMES, scale="original")
+    assert_allclose(table["value"], factor * np.exp(1 + TIMES))
+    table = jm.fitted_trajectories(fit, data.select("b"), [2], scale="original", by_draw=True)
+    assert table.columns.tolist() == ["id", "marker", "time", "draw", "value"]
+    assert_allclose(table["value"], factor * np.exp([2, 3, 7]))
+    ax = jm.plots.fitted_trajectories(fit, data, "b", scale="original", ax=Figure().subplots())
+    assert ax.get_ylabel() == "y"
+    assert_allclose(ax.lines[1].get_ydata(), data.select("b").measurements["y"])
+    assert jm.plots.mean_trajectory(fit, scale="original", ax=ax).get_ylabel() == "y"

@@ -64,7 +64,7 @@ def test_risks_are_calibrated(study):
 
 def test_plans_match_direct_simulation(study):
     fit, cohort, truth = study
-    options = {"threshold": 0.15, "schedule": [3, 4, 6, 8], "min_gap": 1, "until": END}
+    options = {"threshold": 0.15, "exams": [3, 4, 6, 8], "min_gap": 1, "until": END}
     rng = np.random.default_rng(12)
     for name, plans in jm.plan_exams(fit, cohort, **options, **FEW).groupby("schedule"):
         exams, found = np.zeros(len(cohort)), np.full(len(cohort), np.nan)

@@ -6,6 +6,7 @@ import pickle
 import pytest
 
 import mcicjm as jm
+from mcicjm.errors import suggest
 from mcicjm.spec import from_plain, to_plain
 
 PSA = {"psa": jm.Marker("log(psa) ~ time")}
@@ -92,3 +93,7 @@ def test_errors_survive_a_trip_between_processes():
         pickle.dumps([jm.DataError("a", "b"), jm.SamplingInterrupted("c", 1)])
     )
     assert (error.problems, stop.idata) == (["a", "b"], 1)
+
+
+def test_a_word_of_an_option_suggests_that_option():
+    assert suggest("seed", ["extend", "random_seed"]).startswith("Did you mean 'random_seed'?")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -36,10 +36,21 @@ class Options:
     missing_result: str = "refuse"
     limits: Mapping[str, Mapping[str, Any]] | None = None
 
+    def __post_init__(self) -> None:
+        options = ("id", "time", "exit_time", "entry_time", "status", "result")
+        check_names((option, getattr(self, option)) for option in options)
+
     @property
     def roles(self) -> Roles:
         exit = self.time if self.exit_time is None else self.exit_time
         return Roles(self.id, self.time, exit, self.entry_time, self.status, self.result)
+
+
+def check_names(named: Iterable[tuple[str, Any]]) -> None:
+    """Each column comes paired with the option that names it."""
+    for option, column in named:
+        if not isinstance(column, Hashable):
+            raise DataError(f"{option}= takes the name of a column, not a {type(column).__name__}.")
 
 
 def check_choice(option: str, value: Any, valid: tuple[str, ...]) -> None:

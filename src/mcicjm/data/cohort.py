@@ -110,8 +110,9 @@ class Cohort:
         *,
         origin: str,
         events: Mapping[str, str] | None = None,
-        last_seen: str,
+        last_seen: str | None = None,
         date: str = "date",
+        exam_date: str | None = None,
         hidden: str | None = None,
         entry: str | None = None,
         unit: str = "years",
@@ -136,10 +137,13 @@ class Cohort:
         events : dict, optional
             Each event's column of dates, empty for those who did not have it. Of two events on
             one day, the one listed first counts.
-        last_seen : str
-            The column with the date on which a subject with no event is censored.
+        last_seen : str, optional
+            The column with the date on which a subject with no event is censored. Without it the
+            cohort is for prediction: it has no status, and each record ends at its last row.
         date : str
-            The column of dates in `measurements` and `exams`.
+            The column of dates in `measurements`.
+        exam_date : str, optional
+            The column of dates in `exams`. By default it has the name `date`.
         hidden : str, optional
             The name of the event that exams detect. Follow-up then ends at the first positive
             exam, unless another event is on an earlier day. By default the record goes on.
@@ -156,7 +160,8 @@ class Cohort:
         """
         frames = {"subjects": subjects, "measurements": measurements, "exams": exams}
         events = {} if events is None else events
-        dates = Dates(origin, events, last_seen, date, hidden, entry, after_last_seen)
+        exam_date = date if exam_date is None else exam_date
+        dates = Dates(origin, events, last_seen, date, exam_date, hidden, entry, after_last_seen)
         options = Options(
             id=id, result=result, unit=unit, after_exit=after_exit,
             missing_result=missing_result, limits=limits,

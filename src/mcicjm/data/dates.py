@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import datetime
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from mcicjm.data.checking import Options, check_choice, check_tables
+from mcicjm.data.checking import Options, check_choice, check_names, check_tables
 from mcicjm.data.columns import Column, counted, number
 from mcicjm.data.outcomes import CENSORED, event_name, read_results
 from mcicjm.data.records import TABLES, Records, tally
-from mcicjm.data.tables import Table, open_tables
+from mcicjm.data.tables import Table, open_tables, respelt
 from mcicjm.data.times import DAYS_IN, unit_name
 from mcicjm.errors import DataError, Problems, first_few
 
@@ -31,16 +31,21 @@ class Dates:
 
     origin: str
     events: Mapping[str, str]
-    last_seen: str
+    last_seen: str | None
     date: str
+    exam_date: str
     hidden: str | None
     entry: str | None
     after_last_seen: str
 
     def subject_columns(self) -> list[tuple[str, str]]:
-        named = [("origin", self.origin), ("last_seen", self.last_seen)]
+        named = [("origin", self.origin)]
+        named += [] if self.last_seen is None else [("last_seen", self.last_seen)]
         named += [("events", column) for column in self.events.values()]
         return named + ([] if self.entry is None else [("entry", self.entry)])
+
+    def column_of(self, table: str) -> str:
+        return self.exam_date if table == "exams" else self.date
 
 
 class _Calendar:
@@ -102,8 +107,9 @@ def records_from_dates(frames: Mapping[str, Any], dates: Dates, options: Options
     _check_arguments(dates)
     per_unit = DAYS_IN[unit_name(options.unit)]
     problems, calendar = Problems(), _Calendar()
-    dated = [("date", dates.date)]
-    required = [dates.subject_columns(), dated, [*dated, ("result", options.result)]]
+    of_exams = [("exam_date", dates.exam_date), ("result", options.result)]
+    required = [dates.subject_columns(), [("date", dates.date)], of_exams]
+    check_names(pair for pairs in required for pair in pairs)
     tables = open_tables(options.id, frames, dict(zip(TABLES, required, strict=True)), problems)
     problems.raise_any()
     notes = [note for table in tables.values() for note in table.notes]
@@ -115,7 +121,7 @@ def records_from_dates(frames: Mapping[str, Any], dates: Dates, options: Options
             days[name] = calendar.days(subjects[name], complete=option in ("origin", "entry"))
     for name, table in tables.items():
         with problems.collect():
-            row_days[name] = calendar.days(table[dates.date], complete=True)
+            row_days[name] = calendar.days(table[dates.column_of(name)], complete=True)
         with problems.collect():
             owners[name] = table.owners(subjects)
     if dates.hidden is not None:
@@ -134,20 +140,24 @@ def records_from_dates(frames: Mapping[str, Any], dates: Dates, options: Options
     if dates.hidden is not None:
         positive &= row_days["exams"] >= origin[owners["exams"]]
         np.minimum.at(detected, owners["exams"][positive], row_days["exams"][positive])
-    end, status = _outcome(subjects, dates, days, detected, notes)
-
-    derived = {options.time: (end - origin) / per_unit, options.status: status}
+    if dates.last_seen is None:
+        end, status = np.full(len(origin), np.inf), np.full(len(origin), CENSORED)
+        derived, unused = {}, _outcome_columns(subjects, options, days)
+        notes += [f"Ignored subjects[{name!r}], as there is no last_seen=." for name in unused]
+    else:
+        end, status = _outcome(subjects, dates, days, detected, notes)
+        derived, unused = {options.time: (end - origin) / per_unit, options.status: status}, []
     if dates.entry is not None:
         # Whoever entered before the origin was under observation from the origin on.
         derived[ENTRY_TIME] = np.maximum(days[dates.entry] - origin, 0) / per_unit
         options = replace(options, entry_time=ENTRY_TIME)
-    timed = {"subjects": _restated(subjects, list(days), derived, notes)}
+    timed = {"subjects": _restated(subjects, [*days, *unused], derived, notes)}
     for name, table in tables.items():
         owner = owners[name]
         times = {options.time: (row_days[name] - origin[owner]) / per_unit}
         # A row after last_seen contradicts it, and is left for after_exit= to decide.
         cut = (row_days[name] > end[owner]) & (status != CENSORED)[owner]
-        timed[name] = _restated(table, [dates.date], times, notes)[~cut]
+        timed[name] = _restated(table, [dates.column_of(name)], times, notes)[~cut]
         if cut.any():
             notes.append(
                 f"Cut {counted(cut.sum(), name.removesuffix('s'))} after the event that ended "
@@ -168,11 +178,22 @@ def _check_arguments(dates: Dates) -> None:
     if not isinstance(dates.events, Mapping):
         raise DataError('events= must map each event to its date column, as in {"death": "dod"}.')
     given = [*dates.events, *([] if dates.hidden is None else [dates.hidden])]
+    if given and dates.last_seen is None:
+        raise DataError(
+            "events= and hidden= need last_seen=, the date on which a subject with no event is "
+            "censored. A cohort for prediction needs none of the three."
+        )
     if len({event_name(name).casefold() for name in given}) < len(given):
         raise DataError(
             f"An event is named twice among {given}. The hidden event takes its date from the "
             "exams, so it belongs in hidden= and not in events=."
         )
+
+
+def _outcome_columns(subjects: Table, options: Options, dated: Collection[str]) -> list[str]:
+    """The columns that would be taken for an end of follow-up and a status."""
+    found = [x for name in (options.time, options.status) for x in respelt(name, subjects.frame)]
+    return [name for name in found if name not in dated]
 
 
 def _outcome(
@@ -183,6 +204,7 @@ def _outcome(
     notes: list[str],
 ) -> tuple[np.ndarray, np.ndarray]:
     """The day on which each subject's follow-up ended, and how."""
+    assert dates.last_seen is not None
     last_seen, problems = days[dates.last_seen], Problems()
     # The first row stands for censoring, and is chosen only when no event has a date.
     labels = np.array([CENSORED, *map(event_name, dates.events)], dtype=object)

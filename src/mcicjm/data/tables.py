@@ -13,8 +13,13 @@ import pandas as pd
 from mcicjm.data.columns import Column, counted, number, tidy
 from mcicjm.errors import DataError, Problems, first_few, suggest
 
+_SHARED = {
+    "id": " (the same in every table)",
+    "time": " (the same in measurements and exams)",
+}
 
-def _respelt(name: str, known: Iterable[Any]) -> list[Any]:
+
+def respelt(name: str, known: Iterable[Any]) -> list[Any]:
     """The known names that are this one but for case and padding."""
     return [x for x in known if str(x).strip().casefold() == str(name).strip().casefold()]
 
@@ -22,7 +27,7 @@ def _respelt(name: str, known: Iterable[Any]) -> list[Any]:
 def name_advice(name: str, known: Iterable[Any]) -> str:
     """What an unknown name may have meant."""
     known = list(dict.fromkeys(known))
-    if near := _respelt(name, known):
+    if near := respelt(name, known):
         padded = str(near[0]) != str(near[0]).strip()
         strip = " Remove the padding with .rename(columns=str.strip)." if padded else ""
         return f"Did you mean {near[0]!r}?{strip}"
@@ -74,7 +79,7 @@ class Table:
         levels = [x for x in frame.index.names if x in wanted and x not in frame.columns]
         frame = frame.reset_index(levels) if levels else frame
         # A column "Status" must not make this a table without a status.
-        required += [pair for pair in optional if _respelt(pair[1], frame.columns)]
+        required += [pair for pair in optional if respelt(pair[1], frame.columns)]
         _check_columns(name, frame, required)
         frame = frame.reset_index(drop=True)
 
@@ -175,7 +180,8 @@ def _check_columns(name: str, frame: pd.DataFrame, required: list[tuple[str, str
     if absent:
         raise DataError(
             *(
-                f"{name} has no column {column!r}. Name the right one with {option}=. "
+                f"{name} has no column {column!r}. Name the right one with {option}="
+                + f"{_SHARED.get(option, '')}. "
                 + name_advice(column, frame.columns)
                 for option, column in absent
             )

@@ -184,7 +184,8 @@ class _Planner:
         if not count:
             raise DataError(
                 f"The event {name!r} never occurs: there is no {what}. Check the tables "
-                "(is the status column named?), or leave the event out of the model."
+                "(is the status column named, or events= with dates?), or leave the event out of "
+                "the model."
             )
         if not (cohort.exit_time > cohort.entry_time).any():
             raise DataError("No subject has any follow-up. Check the exit times in subjects.")

@@ -62,8 +62,8 @@ def _statuses(model: Description, cohort: Cohort) -> np.ndarray:
             )
         raise DataError(
             f"The model has no event for the status {first_few(unknown)} in subjects (id {ids}); "
-            f"its events are {first_few(names)}. Add one, or treat the status as censoring "
-            f"with Cohort(..., censored={[CENSORED, *unknown[:5]]})."
+            f"its events are {first_few(names)}. Spell the two alike, add an event, or treat the "
+            f"status as censoring with Cohort(..., censored={[CENSORED, *unknown[:5]]})."
         )
     return np.array([known[status.casefold()] for status in found], object)[codes]
 

@@ -245,7 +245,8 @@ def check_references(
             problems.add(
                 f"{where} the hazard needs {name!r} at all times, but it is known only at visits. "
                 f"If it is set from outside, like a dose, write step({name}) wherever it is used, "
-                "to carry each value forward. If it is measured on the subject, make it a Marker.",
+                "to carry each value forward. If it is measured on the subject, make it a Marker "
+                "and link to that by its name, with value().",
                 ModelError,
             )
     problems.raise_any()

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from mcicjm.errors import DataError, ModelError
+from mcicjm.log import logger
 from mcicjm.model import JointModel
 
 # PyTensor and the warning filters are not thread-safe, so a process fits one model at a time.
@@ -23,6 +24,7 @@ def run_many[Item, Result](
     items: Iterable[Item],
     *,
     workers: int | None = None,
+    counted: str | None = None,
     **fit_options: Any,
 ) -> list[Result]:
     """Call ``task(item, **fit_options)`` for every item, and return the results in order.
@@ -41,10 +43,16 @@ def run_many[Item, Result](
     workers
         How many calls run at once. By default, what ``parallel_config`` says, or else one per
         processor. With 1 they run in this process.
+    counted
+        What to call the items in a line that is logged as each ends. By default nothing is logged.
     **fit_options
         For ``JointModel.fit``. ``cores`` caps each call's share.
     """
-    results = dict(as_finished(task, items, workers=workers, **fit_options))
+    items, results = list(items), {}
+    for position, result in as_finished(task, items, workers=workers, **fit_options):
+        results[position] = result
+        if counted:
+            logger.info("Fitted %d of %d %s.", len(results), len(items), counted)
     return [results[position] for position in range(len(results))]
 
 

@@ -66,9 +66,11 @@ def design_of(idata: Any) -> Design:
     """The design that a fit carries."""
     is_fit = isinstance(idata, xr.DataTree) and "posterior" in idata.children
     if not is_fit or DESIGN not in idata["posterior"].attrs:
+        found = f"not a {type(idata).__name__}"
+        if isinstance(idata, xr.DataTree):
+            found = "but this DataTree does not carry a model"
         raise ModelError(
-            f"Expected a fit, as returned by JointModel.fit, JointModel.at or load; this "
-            f"{type(idata).__name__} does not carry a model."
+            f"Expected a fit, as returned by JointModel.fit, JointModel.at or load, {found}."
         )
     return _read_design(idata["posterior"].attrs[DESIGN])
 

@@ -2,7 +2,7 @@
 
 from mcicjm.plots.accuracy import calibration, roc
 from mcicjm.plots.checks import event_residuals, marker_residuals, predictive_check
-from mcicjm.plots.cohort import exams, incidence, trajectories
+from mcicjm.plots.cohort import exams, observed_incidence, trajectories
 from mcicjm.plots.fits import baseline_hazard, fitted_trajectories, forest, mean_trajectory
 from mcicjm.plots.prediction import frontier, patient
 from mcicjm.plots.studies import study_baselines, study_coverage, study_estimates
@@ -16,9 +16,9 @@ __all__ = [
     "fitted_trajectories",
     "forest",
     "frontier",
-    "incidence",
     "marker_residuals",
     "mean_trajectory",
+    "observed_incidence",
     "patient",
     "predictive_check",
     "roc",

@@ -24,14 +24,14 @@ _GROUPS = 10
 
 
 def predictive_check(
-    table: pd.DataFrame, check: str | None = None, name: str | None = None, *, ax: Panels = None
+    result: pd.DataFrame, check: str | None = None, name: str | None = None, *, ax: Panels = None
 ) -> Panels:
     """What the cohort shows, over the band of its replicates, with a panel for each curve.
 
     Parameters
     ----------
-    table
-        The result of ``mcicjm.predictive_check``.
+    result
+        That of ``mcicjm.predictive_check``.
     check, name
         Only this check, or only this marker or event.
     ax
@@ -39,12 +39,12 @@ def predictive_check(
     """
     from matplotlib.ticker import MaxNLocator
 
-    require(isinstance(table, pd.DataFrame) and "p_value" in table, "predictive_check")
-    time, scales = time_label(table.attrs.get("unit")), table.attrs.get("scales", {})
+    require(isinstance(result, pd.DataFrame) and "p_value" in result, "predictive_check")
+    time, scales = time_label(result.attrs.get("unit")), result.attrs.get("scales", {})
     for option, value in {"check": check, "name": name}.items():
         if value is not None:
-            table = table[table[option] == one_of(option, value, table[option].unique())]
-    curves = table.groupby(["check", "name"], sort=False)
+            result = result[result[option] == one_of(option, value, result[option].unique())]
+    curves = result.groupby(["check", "name"], sort=False)
     ax, each = panels(ax, len(curves))
     for own, ((kind, owner), rows) in zip(each, curves, strict=True):
         x, ends = rows["x"], rows[["predicted", "lower", "upper"]].to_numpy().T
@@ -76,6 +76,7 @@ def marker_residuals(
     against: Literal["time", "fitted", "normal"] = "time",
     *,
     marker: str | None = None,
+    draws: int | None = 200,
     random_seed: Seed = 0,
     ax: Axes | None = None,
 ) -> Axes:
@@ -89,7 +90,9 @@ def marker_residuals(
     if against not in (valid := ("time", "fitted", "normal")):
         raise ModelError(f"There is no plot against {against!r}. {suggest(against, valid)}")
     marker = one_of("marker", marker, design.markers)
-    table = studies.marker_residuals(idata, cohort, marker=marker, random_seed=random_seed)
+    table = studies.marker_residuals(
+        idata, cohort, marker=marker, draws=draws, random_seed=random_seed
+    )
     ax, residual = axes(ax), table["quantile_residual"]
     if against == "normal":
         ax.axline((0, 0), slope=1, color=GREY, linewidth=0.8)
@@ -111,15 +114,17 @@ def event_residuals(
     against: str,
     *,
     event: str | None = None,
+    draws: int | None = 200,
     ax: Axes | None = None,
 ) -> Axes:
     """An event's martingale residuals against a baseline covariate, in the model or not.
 
-    ``event`` is needed if there are several, and ``ax`` gives the axes to draw on. Where the means
-    of groups leave zero by more than their bars of two standard errors, the hazard lacks a term.
+    The options are those of ``mcicjm.event_residuals``. ``event`` is needed if there are several,
+    and ``ax`` gives the axes to draw on. Where the means of groups leave zero by more than their
+    bars of two standard errors, the hazard lacks a term.
     """
     event = one_of("event", event, design_of(idata).hazards)
-    table = studies.event_residuals(idata, cohort, event=event)
+    table = studies.event_residuals(idata, cohort, event=event, draws=draws)
     where, values = cohort.variable(against)
     if where != "subjects":
         raise DataError(f"{against!r} changes between visits. Give a baseline covariate.")

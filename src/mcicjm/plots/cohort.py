@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
+from mcicjm import results
 from mcicjm.data import CENSORED, Cohort
 from mcicjm.design.frames import label
 from mcicjm.design.model import require_cohort
@@ -15,7 +16,7 @@ from mcicjm.errors import DataError
 from mcicjm.plots.drawing import COLOURS, GREY, axes, colour, dashes, legend, plain, time_label
 from mcicjm.plots.readings import explain_limits, heights, mark_limits
 from mcicjm.results.draws import spread_evenly
-from mcicjm.results.incidence import at_risk, observed_incidence
+from mcicjm.results.incidence import at_risk
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -24,10 +25,12 @@ _READINGS_PER_BIN, _MOST_BINS = 30, 12
 _END_SYMBOLS = "sXD^v"
 
 
-def _sample(order: np.ndarray, most: int | None) -> np.ndarray:
-    if most is not None and not (isinstance(most, Integral) and most > 0):
-        raise DataError(f"most must be a whole number, 1 or more, or None for all, not {most!r}.")
-    return order[spread_evenly(len(order), most)]
+def _sample(order: np.ndarray, max_subjects: int | None) -> np.ndarray:
+    if max_subjects is not None and not (isinstance(max_subjects, Integral) and max_subjects > 0):
+        raise DataError(
+            f"max_subjects must be a whole number, 1 or more, or None, not {max_subjects!r}."
+        )
+    return order[spread_evenly(len(order), max_subjects)]
 
 
 def _say_sampled(ax: Axes, shown: int, total: int) -> None:
@@ -66,7 +69,7 @@ def trajectories(
     column: str,
     *,
     by: str | None = None,
-    most: int | None = 150,
+    max_subjects: int | None = 150,
     ax: Axes | None = None,
 ) -> Axes:
     """Each subject's readings of a marker as a thin line, under the median of all readings.
@@ -82,7 +85,7 @@ def trajectories(
         A column of the measurements. For a logarithmic axis, call ``ax.set_yscale("log")``.
     by
         ``"status"`` or a baseline covariate, to colour its groups.
-    most
+    max_subjects
         How many subjects to draw lines for, or None for all. Medians always use all.
     ax
         The axes to draw on. By default, those of a new figure.
@@ -96,7 +99,7 @@ def trajectories(
     if not len(measured):
         raise DataError(f"The column {column!r} of measurements has no readings to plot.")
     binary = np.isin(height[readings.observed], (0, 1)).all()
-    chosen = measured if binary else _sample(measured, most)
+    chosen = measured if binary else _sample(measured, max_subjects)
     shown = readings.observed & np.isin(subject, chosen) & ~binary
     alpha = float(np.clip(3 / np.sqrt(len(chosen)), 0.03, 0.8))
 
@@ -141,20 +144,20 @@ def _trend(
     ax.plot(x, y, ".-", color=color, linewidth=2.2, path_effects=halo, zorder=3, label=plain(name))
 
 
-def exams(cohort: Cohort, *, most: int | None = 50, ax: Axes | None = None) -> Axes:
+def exams(cohort: Cohort, *, max_subjects: int | None = 50, ax: Axes | None = None) -> Axes:
     """A timeline per subject, with its examinations and how its follow-up ended.
 
     Parameters
     ----------
     cohort
         The data.
-    most
+    max_subjects
         How many subjects to draw, evenly spread over the lengths of follow-up, or None for all.
     ax
         The axes to draw on. By default, those of a new figure.
     """
     require_cohort(cohort)
-    shown = cohort.take(_sample(np.argsort(-cohort.exit_time, kind="stable"), most))
+    shown = cohort.take(_sample(np.argsort(-cohort.exit_time, kind="stable"), max_subjects))
     count, rows = len(shown), np.arange(len(shown))
     ax = axes(ax, height=float(np.clip(1.4 + 0.11 * count, 2.4, 9)))
     size = float(np.clip(250 / count, 1.5, 4.5))
@@ -180,21 +183,21 @@ def exams(cohort: Cohort, *, most: int | None = 50, ax: Axes | None = None) -> A
     return ax
 
 
-def incidence(cohort: Cohort, *, ax: Axes | None = None) -> Axes:
+def observed_incidence(cohort: Cohort, *, ax: Axes | None = None) -> Axes:
     """Each event's observed cumulative incidence, with the numbers at risk under the time axis.
 
     Parameters
     ----------
     cohort
-        A cohort with a status. The curves are those of ``observed_incidence``.
+        A cohort with a status. The curves are those of ``mcicjm.observed_incidence``.
     ax
         The axes to draw on. By default, those of a new figure.
     """
-    table, ax = observed_incidence(cohort), axes(ax)
+    table, ax = results.observed_incidence(cohort), axes(ax)
     colours = _status_colours(cohort)
     for k, (event, curve) in enumerate(table.groupby("event")):
         # The first step, from nothing, shows the events at time 0.
-        x, y = np.r_[0, curve["time"]], np.r_[0, curve["incidence"]]
+        x, y = np.r_[0, curve["time"]], np.r_[0, curve["risk"]]
         ax.step(x, y, where="post", color=colours[event], linestyle=dashes(k), label=plain(event))
     end = cohort.exit_time.max() or 1.0
     ax.set(xlim=(0, end * 1.02), ylim=(0, None), ylabel="Observed cumulative incidence")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -31,8 +31,8 @@ from mcicjm.plots.readings import explain_limits, heights, mark_limits
 from mcicjm.results.curves import choose
 from mcicjm.results.draws import spread_evenly
 from mcicjm.results.parameters import check_amounts
-from mcicjm.results.profiles import Profiles
-from mcicjm.results.trajectories import Scale
+from mcicjm.results.profiles import Profiles, profile_cohort
+from mcicjm.results.scales import Scale, original_column
 from mcicjm.spec import Family
 
 if TYPE_CHECKING:
@@ -65,7 +65,8 @@ def _has_identity_link(design: Design, marker: str) -> bool:
 
 
 def _marker_label(design: Design, marker: str, scale: Scale) -> str:
-    code = plain(design.responses[marker].factor.code)
+    column = scale == "original" and original_column(design, profile_cohort(design, {}), marker)
+    code = plain(column or design.responses[marker].factor.code)
     if _has_identity_link(design, marker):
         return code
     return f"{code}, link scale" if scale == "link" else f"Expected {code}"
@@ -96,8 +97,9 @@ def mean_trajectory(
     times: ArrayLike | None = None,
     *,
     marker: str | None = None,
-    scale: Scale = "link",
+    scale: Scale = "mean",
     prob: float = 0.95,
+    draws: int | None = 1000,
     ax: Axes | None = None,
 ) -> Axes:
     """A marker's trajectory at zero random effects, with a band, for each profile.
@@ -107,10 +109,12 @@ def mean_trajectory(
     """
     design = design_of(idata)
     marker = _one_marker(design, marker)
-    table = results.mean_trajectory(idata, profile, times, marker=marker, scale=scale, prob=prob)
+    table = results.mean_trajectory(
+        idata, profile, times, marker=marker, scale=scale, prob=prob, draws=draws
+    )
     ax, names = axes(ax), _profile_names(table)
     for k, (_, curve) in enumerate(table.groupby("profile", sort=False)):
-        _curve(ax, curve, "mean", colour(k), names[curve.index[0]], linestyle=dashes(k))
+        _curve(ax, curve, "value", colour(k), names[curve.index[0]], linestyle=dashes(k))
     ax.set(xlabel=time_label(design.unit), ylabel=_marker_label(design, marker, scale))
     legend(ax)
     return ax
@@ -122,7 +126,9 @@ def fitted_trajectories(
     ids: Any = None,
     *,
     marker: str | None = None,
+    scale: Literal["mean", "original"] = "mean",
     prob: float = 0.95,
+    draws: int | None = 1000,
     ax: Axes | None = None,
 ) -> Axes:
     """Some subjects' readings, with their fitted expected values and bands.
@@ -135,15 +141,24 @@ def fitted_trajectories(
         One id or several. By default four, from few readings to many.
     marker
         Needed if the model has several.
+    scale
+        That of the formula's left side, or ``"original"`` to undo a transform such as ``log``.
     prob
         The probability inside the bands, which leave out the noise of a reading.
+    draws
+        How many posterior draws to use, or None for all.
     ax
         The axes to draw on. By default, those of a new figure.
     """
     design = design_of(idata)
     marker, cohort = _one_marker(design, marker), design.conform(cohort)
+    if scale not in ("mean", "original"):
+        raise ModelError(f'To show readings, scale must be "mean" or "original", not {scale!r}.')
+    column = original_column(design, cohort, marker) if scale == "original" else None
 
     def read(cohort: Cohort) -> Readings:
+        if column:
+            return cohort.readings(column)
         return design.responses[marker].read(design.markers[marker].family, design.table(cohort))
 
     if ids is None:
@@ -152,30 +167,34 @@ def fitted_trajectories(
         cohort = cohort.take(np.sort(order[spread_evenly(len(order), _SUBJECTS_BY_DEFAULT)]))
     else:
         cohort = cohort.select(ids)
-    table = results.fitted_trajectories(idata, cohort, marker=marker, scale="mean", prob=prob)
+    table = results.fitted_trajectories(
+        idata, cohort, marker=marker, scale=scale, prob=prob, draws=draws
+    )
     ax, readings, time = axes(ax), read(cohort), cohort.visit_time
     curves = dict(list(table.groupby("id", sort=False, observed=True)))
     for k, id in enumerate(cohort.ids):
         if id in curves:
-            _curve(ax, curves[id], "mean", colour(k), f"id {id}" * (len(cohort) <= len(COLOURS)))
+            _curve(ax, curves[id], "value", colour(k), f"id {id}" * (len(cohort) <= len(COLOURS)))
         own = cohort.visit_subject == k
         exact = own & readings.exact
         ax.plot(time[exact], heights(readings)[exact], "o", color=colour(k), markersize=3.5)
         mark_limits(ax, time, readings, own, color=colour(k), markersize=6)
     explain_limits(ax, readings, readings.observed)
-    ax.set(xlabel=time_label(design.unit), ylabel=plain(design.responses[marker].factor.code))
+    ax.set_xlabel(time_label(design.unit))
+    ax.set_ylabel(plain(column or design.responses[marker].factor.code))
     legend(ax, outside=True)
     return ax
 
 
 def baseline_hazard(
     idata: Fits,
-    times: ArrayLike | None = None,
     profile: Profiles = None,
+    times: ArrayLike | None = None,
     *,
     event: str | None = None,
     cumulative: bool = False,
     prob: float = 0.95,
+    draws: int | None = 1000,
     ax: Axes | None = None,
 ) -> Axes:
     """Hazards over time with bands, for one fit or for a dict of named fits.
@@ -188,8 +207,13 @@ def baseline_hazard(
     units = {design_of(fit).unit for fit in fits.values()} - {None}
     if len(units) > 1:
         raise ModelError(f"The fits' times are in {first_few(units)}. Plot them on separate axes.")
-    options: dict[str, Any] = {"event": event, "cumulative": cumulative, "prob": prob}
-    tables = [results.baseline_hazard(fit, times, profile, **options) for fit in fits.values()]
+    options: dict[str, Any] = {
+        "event": event,
+        "cumulative": cumulative,
+        "prob": prob,
+        "draws": draws,
+    }
+    tables = [results.baseline_hazard(fit, profile, times, **options) for fit in fits.values()]
     ax, unit = axes(ax), next(iter(units), None)
     column, styles = "cumulative_hazard" if cumulative else "hazard", dict[Any, int]()
     for k, (name, table) in enumerate(zip(fits, tables, strict=True)):

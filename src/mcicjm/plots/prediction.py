@@ -26,8 +26,8 @@ from mcicjm.plots.drawing import (
 from mcicjm.plots.readings import heights, mark_limits
 from mcicjm.prediction import predict_marker, predict_risk
 from mcicjm.prediction.landmarks import Landmarks
-from mcicjm.prediction.markers import original_column
 from mcicjm.results.curves import choose
+from mcicjm.results.scales import original_column
 from mcicjm.spec.seeds import Seed
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ def patient(
     *,
     until: Any = None,
     marker: str | None = None,
-    planned: ArrayLike | None = None,
+    exams: ArrayLike | None = None,
     visit: dict[str, Any] | None = None,
     prob: float = 0.95,
     draws: int | None = 200,
@@ -68,7 +68,7 @@ def patient(
         Where the time axis ends. By default, at the longest follow-up in the fit.
     marker, visit
         As for ``predict_marker``.
-    planned
+    exams
         The times of planned exams, to mark on the axis.
     ax
         The axes, or one for each landmark.
@@ -103,7 +103,7 @@ def patient(
         if design.hazards:
             risks = predict_risk(idata, cohort, time, np.linspace(time, end, _POINTS), **options)
             highest = max(highest, _draw_risks(panel, risks))
-        _draw_exams(panel, at, None if planned is None else at.read("planned", planned)[0])
+        _draw_exams(panel, at, None if exams is None else at.read("exams", exams)[0])
         times = np.r_[np.linspace(0, time, _POINTS), np.linspace(time, end, _POINTS)]
         for k, name in enumerate(markers):
             place = (0, (rows - k - 0.92) / rows, 1, 0.92 / rows)
@@ -178,7 +178,7 @@ def _draw_exams(ax: Axes, at: Landmarks, planned: np.ndarray | None) -> None:
 def _draw_marker(ax: Axes, at: Landmarks, name: str, curve: pd.DataFrame, label: bool) -> None:
     design, known = at.design, at.known
     response, family = design.responses[name], design.markers[name].family
-    column = original_column(at, name)
+    column = original_column(design, known, name)
     band(ax, curve["time"], curve["value"], curve["lower"], curve["upper"], _INK)
     if family.labels() is None:
         ahead = curve[curve["time"] >= at.time[0]]
@@ -197,20 +197,20 @@ def _draw_marker(ax: Axes, at: Landmarks, name: str, curve: pd.DataFrame, label:
     ax.tick_params(bottom=False, labelbottom=False)
 
 
-def frontier(schedules: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
+def frontier(result: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     """Expected exams against expected delay for one subject's schedules. Lower left is better.
 
     Parameters
     ----------
-    schedules
+    result
         One subject's rows from ``exam_frontier`` or ``plan_exams``.
     """
     needed = {"id", "schedule", "threshold", "expected_exams", "delay"}
-    if not isinstance(schedules, pd.DataFrame) or needed - set(schedules.columns):
+    if not isinstance(result, pd.DataFrame) or needed - set(result.columns):
         raise ModelError("Expected the table that exam_frontier or plan_exams returns.")
-    if (count := schedules["id"].nunique()) != 1:
+    if (count := result["id"].nunique()) != 1:
         raise DataError(f"The table has {count} subjects. Choose the rows of one id.")
-    table = schedules.dropna(subset="delay")
+    table = result.dropna(subset="delay")
     if table.empty:
         raise DataError("No schedule has an exam for this subject: see the table's state.")
     ax, point = axes(ax), ["expected_exams", "delay"]
@@ -230,7 +230,7 @@ def frontier(schedules: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     if "best" in table and table["best"].any():
         best = table.loc[table["best"], point].to_numpy().T
         ax.plot(*best, "o", color=_INK, markerfacecolor="none", markersize=14, label="best balance")
-    unit = schedules.attrs.get("unit")
+    unit = result.attrs.get("unit")
     ax.set_xlabel("Expected number of exams")
     ax.set_ylabel("Expected delay in detection" + f" ({unit})" * bool(unit))
     ax.set(xlim=(0, 1.15 * span[0]), ylim=(0, 1.1 * span[1]))

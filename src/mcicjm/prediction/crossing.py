@@ -16,6 +16,7 @@ from mcicjm.data.times import snap
 from mcicjm.design import Design
 from mcicjm.design.frames import Frame
 from mcicjm.errors import ModelError, suggest
+from mcicjm.prediction.draws import ByDraw
 from mcicjm.prediction.landmarks import PAST, Landmarks, Sampling
 from mcicjm.prediction.markers import family_values, simulate_readings, visit_values
 from mcicjm.spec import Family, Threshold
@@ -39,6 +40,7 @@ def predict_crossing(
     prob: float = 0.95,
     draws: int | None = 200,
     samples: int | None = None,
+    by_draw: bool = False,
     random_seed: int | None = 0,
 ) -> pd.DataFrame:
     """The chance that a threshold rule is met by each future visit, before any exact event.
@@ -48,7 +50,7 @@ def predict_crossing(
 
     Parameters
     ----------
-    idata, cohort, landmark, prob, draws, samples, random_seed
+    idata, cohort, landmark, prob, draws, samples, by_draw, random_seed
         As for ``predict_risk``.
     times, horizons
         Every future visit, counted from the origin, or else from the landmark.
@@ -95,6 +97,7 @@ def predict_crossing(
         question = trajectories.Both(question, survival)
 
     result, ess = np.full((4, *grid.shape), np.nan), np.full(len(at), np.nan)
+    each = ByDraw(sampling, grid, "chance", "risk") if by_draw else None
     for part in sampling.run(at, subjects, question):
         own, visits = subjects[part.subjects], grid.shape[1]
         qualifies = part.answers[:visits]
@@ -108,6 +111,8 @@ def predict_crossing(
         risk = np.minimum(chance.cumsum(axis=0), 1)
         found = [part.mean(chance), part.mean(risk), *part.quantiles(risk, sampling.levels)]
         result[:, own], ess[own] = np.swapaxes(found, 1, 2), part.ess.sum(axis=1)
+        if each:
+            each.add(own, part, chance=chance, risk=risk)
 
     subject = np.repeat(np.arange(len(at)), grid.shape[1])
     past = (grid < at.time[:, None]).ravel() & np.isin(subject, subjects)
@@ -117,7 +122,8 @@ def predict_crossing(
     for name, dated in _datings(at, rule, grid, held).items():
         columns[name] = np.where(held.ravel() & np.isin(subject, subjects), dated.ravel(), np.nan)
     columns |= {"landmark": at.time[subject], "state": np.where(past, PAST, at.state[subject])}
-    return pd.DataFrame(columns | {"ess": ess[subject]})
+    table = pd.DataFrame(columns | {"ess": ess[subject]})
+    return each.expand(table) if each else table
 
 
 def _read_rule(at: Landmarks, rule: Any) -> Threshold:

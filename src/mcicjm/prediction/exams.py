@@ -26,7 +26,10 @@ def exam_accuracy(
     """What gives this kind of exam's sensitivity and specificity from parameter vectors."""
     event, exam = require_hidden(design, "Planning exams"), {} if exam is None else exam
     if not isinstance(exam, Mapping):
-        raise ModelError('exam must be a dict that gives the kind, as in {"type": "targeted"}.')
+        raise ModelError(
+            'exam must be a dict that gives the kind, as in {"type": "targeted"}. The times of '
+            "exams go in exams=."
+        )
     terms, columns = [], []
     for option in ("sensitivity", "specificity"):
         position = 0

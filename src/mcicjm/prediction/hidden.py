@@ -13,6 +13,7 @@ from mcicjm.data import Cohort
 from mcicjm.data.times import snap
 from mcicjm.design.frames import ranks_of
 from mcicjm.errors import ModelError
+from mcicjm.prediction.draws import ByDraw
 from mcicjm.prediction.exams import require_hidden
 from mcicjm.prediction.landmarks import NOT_ENTERED, Landmarks, Sampling
 
@@ -28,6 +29,7 @@ def undetected_risk(
     prob: float = 0.95,
     draws: int | None = 200,
     samples: int | None = None,
+    by_draw: bool = False,
     random_seed: int | None = 0,
 ) -> pd.DataFrame:
     """The chance that the hidden event has already happened, and when it began if it was found.
@@ -37,7 +39,7 @@ def undetected_risk(
 
     Parameters
     ----------
-    idata, cohort, landmark, prob, draws, samples, random_seed
+    idata, cohort, landmark, prob, draws, samples, by_draw, random_seed
         As for ``predict_risk``.
     times
         Times up to the landmark. If given, there is a row for each, with the chance that onset had
@@ -47,9 +49,9 @@ def undetected_risk(
     -------
     pandas.DataFrame
         The columns id, time (and date), risk, lower, upper, landmark, state and ess. Without
-        `times` there are also ``onset``, the mean time of onset if it has happened, and for
-        subjects with a positive exam ``onset_lower`` and ``onset_upper``, its interval. Disease
-        that was there at entry is timed from entry.
+        `times` or `by_draw` there are also ``onset``, the mean time of onset if it has happened,
+        and for subjects with a positive exam ``onset_lower`` and ``onset_upper``, its interval.
+        Disease that was there at entry is timed from entry.
     """
     sampling = Sampling.of(idata, draws, samples, random_seed, prob)
     at = Landmarks.of(idata, cohort, landmark)
@@ -66,13 +68,15 @@ def undetected_risk(
     subjects = np.flatnonzero(at.state != NOT_ENTERED)
     cuts = grid * at.scale if times is not None else end[:, None]
     risks, ess = np.full((3, *grid.shape), np.nan), np.full(len(at), np.nan)
-    onset = np.full(len(at), np.nan)
+    onset, each = np.full(len(at), np.nan), ByDraw(sampling, grid, "risk") if by_draw else None
     question = Ill(len(subjects), at.design.horizon) if times is None else Onset(cuts[subjects])
     for part in sampling.run(at, subjects, question):
         own, ill = subjects[part.subjects], part.answers[: grid.shape[1]]
         found = [part.mean(ill), *part.quantiles(ill, sampling.levels)]
         risks[:, own], ess[own] = np.minimum(found, 1).swapaxes(1, 2), part.ess.sum(axis=1)
-        if times is None:
+        if each:
+            each.add(own, part, risk=ill)
+        elif times is None:
             with np.errstate(all="ignore"):
                 share = part.mean(part.answers[1]) / found[0][0]
             onset[own] = end[own] - share * at.design.horizon
@@ -83,11 +87,12 @@ def undetected_risk(
     subject = np.repeat(np.arange(len(at)), grid.shape[1])
     columns = at.keys(subject, grid.ravel())
     columns |= dict(zip(["risk", "lower", "upper"], risks.reshape(3, -1), strict=True))
-    if times is None:
+    if times is None and not by_draw:
         lower, upper = _onset_interval(at, sampling) / at.scale
         columns |= {"onset": onset / at.scale, "onset_lower": lower, "onset_upper": upper}
     rest = {"landmark": at.time, "state": at.state, "ess": ess}
-    return pd.DataFrame(columns | {name: values[subject] for name, values in rest.items()})
+    table = pd.DataFrame(columns | {name: values[subject] for name, values in rest.items()})
+    return each.expand(table) if each else table
 
 
 def _onset_interval(at: Landmarks, sampling: Sampling) -> np.ndarray:

@@ -223,7 +223,8 @@ def _read_landmarks(cohort: Cohort, landmark: Any) -> np.ndarray:
     time = _as_times(cohort, cohort.unit, "landmark", landmark, shared=False)
     if len(time) not in (1, len(cohort)):
         raise DataError(
-            f"landmark must be one time, or one for each of the {len(cohort)} subjects."
+            f"landmark must be one time, or one for each subject ({len(cohort)} here). The times "
+            "to predict for go in times=."
         )
     if (early := np.broadcast_to(time < 0, len(cohort))).any():
         raise DataError(

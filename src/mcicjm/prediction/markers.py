@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -13,17 +13,16 @@ from numpy.typing import ArrayLike
 from mcicjm.data import Cohort
 from mcicjm.design import Design
 from mcicjm.design.frames import Frame
-from mcicjm.design.scales import solve
-from mcicjm.errors import ModelError, first_few, suggest
+from mcicjm.errors import ModelError, first_few
 from mcicjm.prediction.landmarks import Landmarks, Sampling, check_rows
 from mcicjm.results.curves import choose, curve_times
 from mcicjm.results.draws import scalars
 from mcicjm.results.profiles import complete_profiles, family_columns
+from mcicjm.results.scales import Scale, check_scale, original_column, undo
 
 if TYPE_CHECKING:
     from mcicjm.likelihood.importance import Samples
 
-SCALES = ("link", "mean", "original")
 _COLUMNS = ("value", "lower", "upper", "reading_lower", "reading_upper")
 
 
@@ -35,7 +34,7 @@ def predict_marker(
     *,
     horizons: ArrayLike | None = None,
     marker: str | None = None,
-    scale: Literal["link", "mean", "original"] = "mean",
+    scale: Scale = "mean",
     visit: Mapping[str, Any] | None = None,
     prob: float = 0.95,
     draws: int | None = 200,
@@ -71,8 +70,7 @@ def predict_marker(
     sampling = Sampling.of(idata, draws, samples, random_seed, prob)
     at = Landmarks.of(idata, cohort, landmark)
     design, markers = at.design, choose("marker", marker, at.design.markers)
-    if scale not in SCALES:
-        raise ModelError(f"There is no scale {scale!r}. {suggest(scale, SCALES)}")
+    check_scale(scale)
     grid, given = at.grid(times, horizons, past=True), visit_values(design, markers, visit)
     check_rows(grid.size * len(markers))
     curve_times(design, max(grid.max() * at.scale, 0))
@@ -81,7 +79,9 @@ def predict_marker(
 
     frame = visits_frame(design.table(at.known), grid * at.scale, given)
     undone = {
-        n: column for n in markers if scale == "original" and (column := original_column(at, n))
+        n: column
+        for n in markers
+        if scale == "original" and (column := original_column(design, at.known, n))
     }
     result = np.empty((len(_COLUMNS), len(at), len(markers), grid.shape[1]))
     ess, everyone = np.empty(len(at)), np.arange(len(at))
@@ -99,7 +99,7 @@ def predict_marker(
             result[:, part.subjects, k] = found.swapaxes(1, 2)
     for name, column in undone.items():
         own = result[:, :, markers.index(name)]
-        own[:] = [_undo(design, name, column, v.ravel(), frame).reshape(v.shape) for v in own]
+        own[:] = [undo(design, name, column, v.ravel(), frame).reshape(v.shape) for v in own]
         own[1:3], own[3:] = np.sort(own[1:3], axis=0), np.sort(own[3:], axis=0)
 
     subject, which, time = np.indices(result.shape[1:]).reshape(3, -1)
@@ -160,31 +160,3 @@ def simulate_readings(
         rng.bit_generator.state = state
         readings[index] = family.sample(rng, eta[index], {n: v[index] for n, v in p.items()})
     return readings
-
-
-def original_column(at: Landmarks, marker: str) -> str | None:
-    """The column behind a marker's transform, or None if there is nothing to undo."""
-    response, design = at.design.responses[marker], at.design
-    if response.column or response.compares or design.markers[marker].family.labels():
-        return None
-    own = [name for name in response.variables if name not in at.known.names("subjects")]
-    if len(own) != 1:
-        raise ModelError(
-            f"{response.factor.code!r} combines several readings, so it has no original scale. "
-            'Use scale="mean".'
-        )
-    return own[0]
-
-
-def _undo(design: Design, marker: str, column: str, values: np.ndarray, frame: Frame) -> np.ndarray:
-    factor = design.responses[marker].factor
-
-    def inverse(values: np.ndarray) -> np.ndarray:
-        with np.errstate(all="ignore"):
-            found = solve(factor, factor.expression.tree, column, values, frame)
-        again = factor.raw(frame.replace(given={**frame.given, column: found}))
-        return np.where(np.isclose(again, values, rtol=1e-6, atol=1e-9), found, np.nan)
-
-    # A normal error can take a square root below 0, which stands for the least possible reading.
-    found = inverse(values)
-    return np.where(np.isnan(found) & (values < 0), inverse(np.zeros_like(values)), found)

@@ -44,7 +44,7 @@ def plan_exams(
     landmark: Any = None,
     *,
     threshold: float | Sequence[float] | None = None,
-    schedule: Schedules = None,
+    exams: Schedules = None,
     until: Any = None,
     every: float | None = None,
     min_gap: float = 0,
@@ -66,11 +66,11 @@ def plan_exams(
     threshold
         Examine at the first visit at which the chance of undetected disease, for a subject still
         followed then, is at least this. Several thresholds give a row each.
-    schedule
+    exams
         The times of a fixed schedule, or a dict of such schedules by name. Those after the
         landmark and up to `until` count.
     until
-        The horizon, counted from the origin. By default the last time in `schedule`, or else the
+        The horizon, counted from the origin. By default the last time in `exams`, or else the
         longest follow-up in the fit.
     every
         The time between the visits at which a threshold is checked, the first being the landmark.
@@ -97,9 +97,9 @@ def plan_exams(
     sampling = Sampling.of(idata, draws, samples, random_seed)
     at = Landmarks.of(idata, cohort, landmark)
     accuracy = exam_accuracy(at.design, exam)(sampling.draws)
-    thresholds, fixed = _read_thresholds(threshold), _read_schedules(at, schedule)
+    thresholds, fixed = _read_thresholds(threshold), _read_schedules(at, exams)
     if not thresholds and not fixed:
-        raise ModelError("Give a risk threshold=, as 0.1, or a fixed schedule=, as [3, 4, 6].")
+        raise ModelError("Give a risk threshold=, as 0.1, or fixed exams=, as [3, 4, 6].")
     if not (is_number(min_gap) and min_gap >= 0):
         raise ModelError(f"min_gap must be a time of 0 or more, not {min_gap!r}.")
     end = _read_end(at, until, fixed)
@@ -145,7 +145,7 @@ def plan_exams(
         "times": at_exams(grid),
     }
     if (dates := at.dates(grid, subject[:, None])) is not None:
-        columns["dates"] = at_exams(dates, pd.Timestamp)
+        columns["dates"] = at_exams(dates, lambda day: pd.Timestamp(day).date())
     columns["risks"] = at_exams(by_row)
     columns |= dict(zip(_MEASURES, measures.reshape(len(subject), -1).T, strict=True))
     state = at.state.copy()
@@ -162,7 +162,7 @@ def exam_frontier(
     landmark: Any = None,
     *,
     threshold: Sequence[float] = THRESHOLDS,
-    schedule: Schedules = None,
+    exams: Schedules = None,
     until: Any = None,
     every: float | None = None,
     min_gap: float = 0,
@@ -180,7 +180,7 @@ def exam_frontier(
     ----------
     idata, cohort, landmark, threshold, until, every, min_gap, exam, draws, samples, random_seed
         As for ``plan_exams``.
-    schedule
+    exams
         Fixed schedules to compare. If the unit of time is stated, by default yearly exams, and
         exams at years 1, 2, 4, 6 and so on; ``{}`` for none.
     final_exam
@@ -206,19 +206,19 @@ def exam_frontier(
         raise ModelError(f"delay_weight must be a number, 0 or more, not {delay_weight!r}.")
     if not ((is_number(max_delay) or max_delay == math.inf) and max_delay > 0):
         raise ModelError(f"max_delay must be a time above 0, not {max_delay!r}.")
-    if schedule is None and year:
+    if exams is None and year:
         until = at.design.horizon / at.scale if until is None else until
         years = np.arange(1, min(_read_end(at, until, {}).max() / year, MOST_VISITS) + 2)
-        schedule = {"yearly": years * year, "years 1, 2, 4, 6, ...": np.r_[1, years[1::2]] * year}
+        exams = {"yearly": years * year, "years 1, 2, 4, 6, ...": np.r_[1, years[1::2]] * year}
     table = plan_exams(
-        idata, cohort, landmark, threshold=threshold, schedule=schedule, until=until, every=every,
+        idata, cohort, landmark, threshold=threshold, exams=exams, until=until, every=every,
         min_gap=min_gap, final_exam=final_exam, exam=exam, draws=draws, samples=samples,
         random_seed=random_seed,
     )  # fmt: skip
-    exams, delay = (table[name].to_numpy().reshape(len(at), -1, 1) for name in _MEASURES[:2])
-    no_worse = (exams.mT <= exams) & (delay.mT <= delay)
-    beaten = (no_worse & ((exams.mT < exams) | (delay.mT < delay))).any(axis=2)
-    distance = np.hypot(exams - 1, delay_weight * delay)[:, :, 0]
+    count, delay = (table[name].to_numpy().reshape(len(at), -1, 1) for name in _MEASURES[:2])
+    no_worse = (count.mT <= count) & (delay.mT <= delay)
+    beaten = (no_worse & ((count.mT < count) | (delay.mT < delay))).any(axis=2)
+    distance = np.hypot(count - 1, delay_weight * delay)[:, :, 0]
     allowed = np.where(delay[:, :, 0] <= max_delay, distance, np.inf)
     best = (np.arange(allowed.shape[1]) == allowed.argmin(axis=1)[:, None]) & (allowed < np.inf)
     efficient = ~beaten & ~np.isnan(distance)
@@ -282,12 +282,12 @@ def _read_thresholds(threshold: Any) -> list[float]:
     return [] if threshold is None else sorted(set(map(float, listed)))
 
 
-def _read_schedules(at: Landmarks, schedule: Any) -> dict[str, np.ndarray]:
-    named = schedule if isinstance(schedule, Mapping) else {"fixed": schedule}
+def _read_schedules(at: Landmarks, exams: Any) -> dict[str, np.ndarray]:
+    named = exams if isinstance(exams, Mapping) else {"fixed": exams}
     return {
-        str(name): at.read("schedule", times) if np.size(times) else np.zeros((len(at), 0))
+        str(name): at.read("exams", times) if np.size(times) else np.zeros((len(at), 0))
         for name, times in named.items()
-        if schedule is not None
+        if exams is not None
     }
 
 
@@ -301,7 +301,7 @@ def _read_end(at: Landmarks, until: Any, fixed: Mapping[str, np.ndarray]) -> np.
         raise ModelError("until must be one time or date.")
     if (snap(end[:, 0], at.time) < at.time).all():
         raise ModelError(
-            f"The plan would end at time {end.max():g}, before the landmark. until= and schedule= "
+            f"The plan would end at time {end.max():g}, before the landmark. until= and exams= "
             "count from the origin."
         )
     return snap(end[:, 0], at.time)

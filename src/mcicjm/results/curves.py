@@ -19,7 +19,7 @@ from mcicjm.results.intervals import interval
 GRID_POINTS = 101
 MOST_NUMBERS = 5e7
 _PACKAGE = str(Path(__file__).parents[1])
-_COLUMNS = {"event", "stratum", "marker", "profile", "time", "draw", "value", "mean"}
+_COLUMNS = {"event", "stratum", "marker", "profile", "time", "draw", "value", "risk", "kind"}
 _COLUMNS |= {"hazard", "cumulative_hazard", "lower", "upper"}
 
 

@@ -22,8 +22,8 @@ _NODES_AT_ONCE = 2000
 
 def baseline_hazard(
     idata: xr.DataTree,
-    times: ArrayLike | None = None,
     profile: Profiles = None,
+    times: ArrayLike | None = None,
     *,
     event: str | None = None,
     cumulative: bool = False,
@@ -37,13 +37,13 @@ def baseline_hazard(
     ----------
     idata
         A fit.
-    times
-        By default, a grid over the fitted follow-up.
     profile
         If None, the result is the baseline proper of each stratum: the hazard when every term of
         the formula is zero, the markers' values included. Otherwise it is the hazard of a subject
         with these covariates and zero random effects, whose markers follow ``mean_trajectory``.
         Give a dict, a list of dicts or a DataFrame; ``{}`` is the typical subject.
+    times
+        By default, a grid over the fitted follow-up.
     event
         One event. By default, all.
     cumulative

@@ -35,7 +35,7 @@ def observed_incidence(cohort: Cohort, times: ArrayLike | None = None) -> pd.Dat
     Returns
     -------
     pandas.DataFrame
-        The columns event, time, incidence (empty past the longest follow-up) and at_risk.
+        The columns event, time, risk (empty past the longest follow-up) and at_risk.
     """
     require_cohort(cohort)
     if cohort.status is None or (cohort.status == CENSORED).all():
@@ -52,7 +52,7 @@ def observed_incidence(cohort: Cohort, times: ArrayLike | None = None) -> pd.Dat
         {
             "event": np.repeat(events, len(grid)),
             "time": np.tile(grid, len(events)),
-            "incidence": incidence.ravel(),
+            "risk": incidence.ravel(),
             "at_risk": np.tile(at_risk(cohort, grid), len(events)),
         }
     )

@@ -95,6 +95,9 @@ def check_amounts(per: Any, keys: Sequence[Key]) -> dict[Any, float]:
 
 
 def prior_table(idata: xr.DataTree) -> pd.DataFrame:
-    """The priors that a fit used, indexed by the keys of ``JointModel(priors=)``."""
+    """The priors that a fit used, indexed by the keys of ``JointModel(priors=)``.
+
+    To see them before fitting, call ``model.prior_table(cohort)``.
+    """
     design_of(idata)
     return prior_frame(json.loads(idata["posterior"].attrs[PRIORS]))

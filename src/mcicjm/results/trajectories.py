@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from mcicjm.data import Cohort
 from mcicjm.design import Arrays, Design, make_arrays
 from mcicjm.design.frames import Frame
-from mcicjm.errors import ModelError, suggest
+from mcicjm.errors import ModelError
 from mcicjm.fits import design_of
 from mcicjm.results.curves import check_size, choose, curve_table, curve_times, profile_keys
 from mcicjm.results.draws import pick_draws
@@ -25,8 +25,8 @@ from mcicjm.results.profiles import (
     profile_cohort,
     variables_of,
 )
+from mcicjm.results.scales import Scale, check_scale, original_column, undo
 
-type Scale = Literal["link", "mean"]
 _POINTS_PER_SUBJECT = 41
 _NUMBERS_AT_ONCE = 1e7
 
@@ -37,7 +37,7 @@ def mean_trajectory(
     times: ArrayLike | None = None,
     *,
     marker: str | None = None,
-    scale: Scale = "link",
+    scale: Scale = "mean",
     prob: float = 0.95,
     draws: int | None = 1000,
     by_draw: bool = False,
@@ -60,20 +60,21 @@ def mean_trajectory(
     marker
         One marker. By default, all.
     scale
-        ``"link"`` gives what ``value()`` passes to a hazard, without any offset. ``"mean"`` gives
-        the expected value of the formula's left side, with the offset: a probability for a
-        Bernoulli marker, but still a logarithm for ``log(bili)``.
+        ``"mean"``: the expected value of the formula's left side, with the offset, such as a
+        probability, or a logarithm for ``log(bili)``. ``"original"``: with that transform undone.
+        ``"link"``: what ``value()`` passes to a hazard, without any offset.
     prob
         The probability inside the pointwise equal-tailed interval.
     draws
         How many posterior draws to use, or None for all.
     by_draw
-        Whether to give a row per ``draw``, with its ``value``, in place of the interval.
+        Whether to give a row per ``draw`` in place of the interval.
 
     Returns
     -------
     pandas.DataFrame
-        The columns marker, profile, the covariates used, time, mean, lower and upper.
+        The columns marker, profile, the covariates used, time, value, lower and upper. The value
+        is the posterior mean, or the median where a transform is undone.
 
     Warns
     -----
@@ -90,8 +91,12 @@ def mean_trajectory(
     curves = _evaluate(arrays, dict.fromkeys(markers, frame), Fitted(vectors, effects, {}), scale)
     used = variables_of(factor for name in markers for factor in design.marker_factors(name))
     used += [column for name in markers for column in family_columns(design, name)]
+    if scale == "original":
+        used += [v for name in markers for v in design.responses[name].variables if v in profiles]
     keys = profile_keys(profiles[list(dict.fromkeys(used))], grid)
-    tables = [_table({"marker": n, **keys}, curves[n], prob, by_draw) for n in markers]
+    tables = [
+        _table(arrays, {"marker": n, **keys}, curves[n], scale, prob, by_draw) for n in markers
+    ]
     return pd.concat(tables, ignore_index=True)
 
 
@@ -101,7 +106,7 @@ def fitted_trajectories(
     times: ArrayLike | Literal["visits"] | None = None,
     *,
     marker: str | None = None,
-    scale: Scale = "link",
+    scale: Scale = "mean",
     prob: float = 0.95,
     draws: int | None = 1000,
     by_draw: bool = False,
@@ -126,7 +131,7 @@ def fitted_trajectories(
     Returns
     -------
     pandas.DataFrame
-        The columns marker, id, time, mean, lower and upper.
+        The columns id, marker, time, value, lower and upper.
     """
     design = design_of(idata)
     markers, fitted = _markers(design, marker, scale), FittedDraws(idata, draws)
@@ -155,26 +160,40 @@ def fitted_trajectories(
             # Where categories are missing, each draw has one of several rows for a point.
             rows = fitted.rows_drawn(arrays, frame)
             ids = arrays.table.cohort.ids[arrays.table.subject[frame.case[rows[0]]]]
-            keys = {"marker": name, "id": ids, "time": np.asarray(frame.time)[rows[0]]}
+            keys = {"id": ids, "marker": name, "time": np.asarray(frame.time)[rows[0]]}
             values = np.take_along_axis(curves[name], rows, axis=1)
-            tables[name].append(_table(keys, values, prob, by_draw))
+            tables[name].append(_table(arrays, keys, values, scale, prob, by_draw))
     return pd.concat([table for name in markers for table in tables[name]], ignore_index=True)
 
 
 def _markers(design: Design, marker: str | None, scale: str) -> list[str]:
-    if scale not in ("link", "mean"):
-        raise ModelError(f"There is no scale {scale!r}. {suggest(scale, ['link', 'mean'])}")
+    check_scale(scale)
     return choose("marker", marker, design.markers)
 
 
-def _table(keys: dict[str, Any], values: np.ndarray, prob: float, by_draw: bool) -> pd.DataFrame:
-    return curve_table(keys, values, "value" if by_draw else "mean", np.mean, prob, by_draw)
+def _undone(arrays: Arrays, marker: str, scale: Scale) -> str | None:
+    """The column whose transform this scale undoes, if there is one."""
+    if scale != "original":
+        return None
+    return original_column(arrays.design, arrays.table.cohort, marker)
+
+
+def _table(
+    arrays: Arrays,
+    keys: dict[str, Any],
+    values: np.ndarray,
+    scale: Scale,
+    prob: float,
+    by_draw: bool,
+) -> pd.DataFrame:
+    centre: Any = np.median if _undone(arrays, keys["marker"], scale) else np.mean
+    return curve_table(keys, values, "value", centre, prob, by_draw)
 
 
 def _visit_covariates(design: Design, marker: str, scale: Scale) -> Sequence[str]:
     """What a marker's curve needs that is known only at visits."""
-    factors = [f for f in design.marker_factors(marker) if scale == "mean" or f.wrapper != "offset"]
-    columns = family_columns(design, marker) if scale == "mean" else []
+    factors = [f for f in design.marker_factors(marker) if scale != "link" or f.wrapper != "offset"]
+    columns = family_columns(design, marker) if scale != "link" else []
     varying = [c for c in columns if c not in design.kinds or design.kinds[c].per_visit]
     return [name for factor in factors for name in factor.visit_only] + varying
 
@@ -218,4 +237,6 @@ def _evaluate(
             for term in outcome.family.parameters(1.0)
         }
         curves[name] = outcome.family.mean(curves[name] + rows.offset, {**scalars, **rows.columns})
+        if column := _undone(arrays, name, scale):
+            curves[name] = np.array([undo(design, name, column, v, frame) for v in curves[name]])
     return curves

@@ -4,27 +4,28 @@ from __future__ import annotations
 
 import keyword
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
-from typing import Literal
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
 
 from mcicjm.errors import ModelError, Problems, suggest
-from mcicjm.spec.base import Spec
+from mcicjm.spec.base import FrozenDict, Spec
 from mcicjm.spec.priors import Prior
 from mcicjm.spec.rules import Threshold
 from mcicjm.spec.submodels import Covariate, Event, HiddenEvent, Marker, Shared
 
 RANDOM = "random"  # the submodel of the random effects' SDs and correlations
+_NONE: Mapping[Any, Any] = FrozenDict({})
 
 
 @dataclass(frozen=True)
 class Description(Spec):
     """See ``JointModel``, which adds the methods."""
 
-    markers: Mapping[str, Marker] = field(default_factory=dict)
-    events: Mapping[str, Event] = field(default_factory=dict)
+    markers: Mapping[str, Marker] = _NONE
+    events: Mapping[str, Event] = _NONE
     _: KW_ONLY
-    endpoints: Mapping[str, Threshold] = field(default_factory=dict)
-    priors: Mapping[tuple[str, str], Prior] = field(default_factory=dict)
+    endpoints: Mapping[str, Threshold] = _NONE
+    priors: Mapping[tuple[str, str], Prior] = _NONE
     correlated: bool | Sequence[Sequence[str]] = True
     missing: Literal["refuse", "model"] | Mapping[str, Covariate] = "refuse"
 

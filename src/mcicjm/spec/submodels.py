@@ -40,7 +40,7 @@ class Marker(Spec):
 
     formula: str
     random: str | Shared = "1"
-    family: Family = field(default_factory=Gaussian)
+    family: Family = Gaussian()  # noqa: RUF009
 
     def check(self) -> None:
         sides = self.formula.split("~") if isinstance(self.formula, str) else []
@@ -67,7 +67,7 @@ class Event(Spec):
     """
 
     formula: str = "1"
-    baseline: Baseline = field(default_factory=PSpline)
+    baseline: Baseline = PSpline()  # noqa: RUF009
     frailty: bool = False
     distinct: bool = field(default=False, kw_only=True)
 

@@ -199,7 +199,7 @@ def compare(
         If the fits score different things, such as an event that is exact in one and hidden in
         another. That is found before anything is computed.
     """
-    if not isinstance(fits, Mapping) or not fits:
+    if isinstance(fits, xr.DataTree) or not isinstance(fits, Mapping) or not fits:
         raise ModelError('fits must be a dict by label, as in {"linear": idata, "spline": other}.')
     outcomes = {}
     results: dict[Any, Any] = dict(fits)

@@ -102,12 +102,14 @@ def _refit(
     left_out: dict[str, np.ndarray],
     rng: np.random.Generator,
     workers: int | None,
+    progress: bool,
     fit_options: dict[str, Any],
 ) -> list[xr.DataTree]:
     check_fit_options(model, fit_options)
     items = [(label, own, whole_seed(rng)) for label, own in left_out.items()]
     task = functools.partial(_fit_without, model, cohort)
-    return run_many(task, items, workers=workers, **fit_options)
+    counted = "refits" if progress else None
+    return run_many(task, items, workers=workers, counted=counted, **fit_options)
 
 
 def _learn(model: JointModel, cohort: Cohort) -> tuple[Design, Cohort]:
@@ -122,9 +124,10 @@ def refit_loo(
     cohort: Cohort,
     *,
     ids: Any = None,
-    most: int = 20,
+    max_fits: int = 20,
     workers: int | None = None,
     random_seed: int | None = 0,
+    progress: bool = True,
     **fit_options: Any,
 ) -> ELPDData:
     """A result of ``loo`` in which doubtful subjects are scored by a fit made without them.
@@ -135,9 +138,9 @@ def refit_loo(
         What ``loo`` returned, and the model and the cohort that were fitted.
     ids
         The subjects to leave out in turn. By default, those whose Pareto k is too high.
-    most
+    max_fits
         More refits than this are refused.
-    workers, random_seed, **fit_options
+    workers, random_seed, progress, **fit_options
         As for ``cross_validate``.
 
     Returns
@@ -154,12 +157,12 @@ def refit_loo(
     require_same_outcomes({"the result": result.outcomes, "this cohort": outcomes})
     doubtful = result.pareto_k.to_numpy() > result.good_k
     chosen = np.flatnonzero(doubtful if ids is None else cohort.ids.isin(cohort.select(ids).ids))
-    if len(chosen) > most:
+    if len(chosen) > max_fits:
         raise ModelError(
-            f"That would take {len(chosen)} fits. Raise most= to allow them, or use cross_validate."
+            f"That would take {len(chosen)} fits. Raise max_fits=, or use cross_validate."
         )
     left_out = {f"id {first_few(cohort.ids[[k]])}": np.array([k]) for k in chosen}
-    fits = _refit(model, cohort, left_out, generator(random_seed), workers, fit_options)
+    fits = _refit(model, cohort, left_out, generator(random_seed), workers, progress, fit_options)
 
     new = copy.deepcopy(result)
     for k, fit in zip(chosen, fits, strict=True):
@@ -280,6 +283,7 @@ def cross_validate(
     *,
     workers: int | None = None,
     random_seed: int | None = 0,
+    progress: bool = True,
     **fit_options: Any,
 ) -> CrossValidation:
     """Fit the model without each fold of subjects in turn. Knots and priors are learnt anew.
@@ -295,6 +299,8 @@ def cross_validate(
         How many fits run at once. By default, one per processor. It does not affect the result.
     random_seed
         Sets the folds and the fits. By default it is fixed, so that models share their folds.
+    progress
+        Whether to log a line as each fit ends.
     **fit_options
         For ``JointModel.fit``.
 
@@ -307,5 +313,5 @@ def cross_validate(
     rng = generator(random_seed)
     assigned = assign_folds(cohort, folds, rng)
     left_out = {f"fold {k}": np.flatnonzero(assigned == k) for k in range(assigned.max() + 1)}
-    fits = _refit(model, cohort, left_out, rng, workers, fit_options)
+    fits = _refit(model, cohort, left_out, rng, workers, progress, fit_options)
     return CrossValidation(cohort, pd.Series(assigned, cohort.ids, name="fold"), fits)

@@ -174,7 +174,7 @@ def _incidences(cohort: Cohort, events: list[str], times: np.ndarray) -> dict[st
         reached, back = np.unique(np.minimum(times, cohort.exit_time.max()), return_inverse=True)
         for event, curve in observed_incidence(cohort, reached).groupby("event"):
             if event in found:
-                found[str(event)] = curve["incidence"].to_numpy()[back]
+                found[str(event)] = curve["risk"].to_numpy()[back]
     return found
 
 

@@ -55,7 +55,7 @@ def marker_residuals(
     Returns
     -------
     pandas.DataFrame
-        The columns marker, id, time, observed (empty beyond an assay limit), fitted (the posterior
+        The columns id, marker, time, observed (empty beyond an assay limit), fitted (the posterior
         mean of the expected reading) and residual, their difference. Then, at one posterior draw,
         the expected reading ``drawn`` and the ``quantile_residual``. Under a true model those are
         independent standard normals, for every family, and unrelated to time and to ``drawn``.
@@ -64,7 +64,7 @@ def marker_residuals(
 
     design, rng = design_of(idata), generator(random_seed)
     markers, fitted = choose("marker", marker, design.markers), FittedDraws(idata, draws)
-    means = fitted_trajectories(idata, cohort, "visits", marker=marker, scale="mean", draws=draws)
+    means = fitted_trajectories(idata, cohort, "visits", marker=marker, draws=draws)
     arrays = make_arrays(design, design.conform(cohort))
     at, evaluator, k = fitted.of(arrays), Evaluator(arrays), rng.integers(len(fitted.vectors))
     gaps = {evaluator.graph.completed[name]: values[k] for name, values in at.completed.items()}
@@ -86,10 +86,10 @@ def marker_residuals(
         observed = np.where(lower == upper, lower, np.nan)
         columns.append([observed, outcome.family.mean(eta, p | given), special.ndtri(shares)])
     observed, drawn, quantile = np.hstack(columns)
-    return means[["marker", "id", "time"]].assign(
+    return means[["id", "marker", "time"]].assign(
         observed=observed,
-        fitted=means["mean"],
-        residual=observed - means["mean"],
+        fitted=means["value"],
+        residual=observed - means["value"],
         drawn=drawn,
         quantile_residual=quantile,
     )
@@ -137,7 +137,7 @@ def event_residuals(
     Returns
     -------
     pandas.DataFrame
-        The columns event, id, time (the end of follow-up), status and residual.
+        The columns id, event, time (the end of follow-up), status and residual.
     """
     from mcicjm.likelihood import Evaluator
 
@@ -157,7 +157,7 @@ def event_residuals(
         for k, (vector, *rest) in enumerate(zip(*at[:2], *at.completed.values(), strict=True)):
             up, down = (log_likelihood(v, *rest)[0] for v in (vector + step, vector - step))
             total += (up - down)[cases[k % len(cases)]]
-        keys = {"event": name, "id": cohort.ids, "time": cohort.exit_time, "status": cohort.status}
+        keys = {"id": cohort.ids, "event": name, "time": cohort.exit_time, "status": cohort.status}
         tables.append(pd.DataFrame(keys).assign(residual=total / (2 * _STEP * len(at.vectors))))
     return pd.concat(tables, ignore_index=True)
 

@@ -329,7 +329,7 @@ class _Task:
             with warnings.catch_warnings():
                 # How a model fares past one cohort's follow-up is part of what is measured.
                 warnings.simplefilter("ignore", ExtrapolationWarning)
-                table = baseline_hazard(idata, self.times, prob=self.prob, draws=None)
+                table = baseline_hazard(idata, times=self.times, prob=self.prob, draws=None)
         table = table.assign(stratum=table.get("stratum", "")).rename(
             columns={"hazard": "estimate"}
         )

@@ -18,9 +18,8 @@ from mcicjm.data import Cohort
 from mcicjm.design import Design
 from mcicjm.design.parameters import COEFFICIENTS
 from mcicjm.errors import InputError, ModelError, first_few
-from mcicjm.evaluation.runner import as_finished, check_fit_options
+from mcicjm.evaluation.runner import check_fit_options, run_many
 from mcicjm.evaluation.scores.comparison import LEAST_DRAWS, compare, loo
-from mcicjm.log import logger
 from mcicjm.model import JointModel
 from mcicjm.prediction import cumulative_incidence
 from mcicjm.results import hazard_ratios
@@ -150,13 +149,11 @@ def sweep_sensitivity(
     grid = round_times(seen, [0.5, 0.9]) if times is None else read_times(times)
 
     task = partial(_fit_and_score, cohort, grid, prob)
-    seed, found = whole_seed(random_seed), {}
-    for k, result in as_finished(
-        task, models.items(), workers=workers, random_seed=seed, **fit_options
-    ):
-        found[list(models)[k]] = result
-        if progress:
-            logger.info("Fitted %d of %d sensitivities.", len(found), len(models))
+    seed, counted = whole_seed(random_seed), "sensitivities" if progress else None
+    results = run_many(
+        task, models.items(), workers=workers, counted=counted, random_seed=seed, **fit_options
+    )
+    found = dict(zip(models, results, strict=True))
     fits, risks, scores = ({label: found[label][k] for label in models} for k in range(3))
     ratios = {label: hazard_ratios(fit, per=per, prob=prob) for label, fit in fits.items()}
     return Sweep(
