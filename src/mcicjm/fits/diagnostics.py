@@ -92,7 +92,7 @@ def _near(names: Sequence[str], draws: np.ndarray, diverging: np.ndarray) -> str
 
 
 def _weak_effects(design: Design, draws: np.ndarray) -> list[str]:
-    low, middle = np.quantile(draws[:, :, design.sds], [0.025, 0.5], axis=(0, 1))
+    low, middle = np.quantile(np.vstack(list(draws))[:, design.sds], [0.025, 0.5], axis=0)
     problems = []
     for effect, weak in zip(design.effects, low < 0.35 * middle, strict=True):
         if weak:
