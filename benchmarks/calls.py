@@ -77,7 +77,7 @@ def predict_only(path, n):
     first, *later = (
         seconds(lambda: jm.predict_risk(fit, cohort, 5, 8)) for _ in range(2 + 4 * (n < 500))
     )
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
     print(json.dumps({"first call": first, "seconds": np.median(later), "peak GB": peak}))
 
 

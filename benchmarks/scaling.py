@@ -36,7 +36,11 @@ def one_size(n, seed):
         fit = cases.surveillance_model().fit(cohort, random_seed=seed, progress=False, **options)
     row["pre-fit s"] = json.loads(fit.sample_stats.attrs["seconds"])["prefit"]
     row["steps"] = float(fit.sample_stats.n_steps.mean())
-    print(json.dumps(row | {"peak GB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6}))
+    print(
+        json.dumps(
+            row | {"peak GB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9}
+        )
+    )
 
 
 def run(seeds, only=None):

@@ -86,10 +86,16 @@ def quadrature_error(arrays: Arrays, points: Sequence[tuple[Any, ...]]) -> np.nd
 
     Each point is (parameters, effects, noise).
     """
-    finer = arrays.with_quadrature(arrays.timeline.splits, order=15)
-    coarse, fine = Evaluator(arrays).events, Evaluator(finer).events
-    gaps = [coarse(*at, noise=noise)[0] - fine(*at, noise=noise)[0] for *at, noise in points]
-    return np.nan_to_num(np.abs(gaps), nan=0.0).max(axis=0)
+    coarse = _event_likelihoods(arrays, points)
+    fine = _event_likelihoods(arrays.with_quadrature(arrays.timeline.splits, order=15), points)
+    return np.nan_to_num(np.abs(coarse - fine), nan=0.0).max(axis=0)
+
+
+def _event_likelihoods(arrays: Arrays, points: Sequence[tuple[Any, ...]]) -> np.ndarray:
+    evaluator = Evaluator(arrays)
+    values = np.array([evaluator.events(*at, noise=noise)[0] for *at, noise in points])
+    evaluator.graph.release()
+    return values
 
 
 def refine(arrays: Arrays, points: Sequence[tuple[Any, ...]]) -> Arrays:

@@ -114,6 +114,12 @@ class Graph:
             self._stored[name] = self._store(name, np.asarray(value, order="C"))
         return self._stored[name]
 
+    def release(self) -> None:
+        """Let go of the data. A graph is cyclic, so they would wait for a garbage collection."""
+        for variable in self._stored.values():
+            stored: Any = variable
+            stored.set_value(np.zeros((0,) * stored.ndim, stored.dtype))
+
     def combine(self, name: str, terms: np.ndarray, latent: Any) -> Tensor:
         table = self.data(f"{name}_terms", terms)
         return kernels.combine(self.parameters, self.covariates, latent, table)
