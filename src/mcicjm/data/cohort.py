@@ -332,6 +332,12 @@ class Cohort:
         """Whether each exam was positive."""
         return _read_only(self._records.exams.positive)
 
+    def watched_until(self, event: str) -> np.ndarray:
+        """Up to when this event would have been recorded: for each subject, its exit or earlier."""
+        records = self._records
+        ends = {name.casefold(): end for name, end in records.watched.items()}
+        return np.clip(ends.get(event.casefold(), records.exit), records.entry, records.exit)
+
     def names(self, table: str) -> list[str]:
         """The covariates and markers in ``"subjects"``, ``"measurements"`` or ``"exams"``."""
         return self._records.names(table)

@@ -100,6 +100,8 @@ class Records:
     notes: tuple[str, ...] = ()
     origin: np.ndarray | None = None
     rules: Mapping[str, Any] = field(default_factory=dict)
+    #: For events that may have gone unrecorded before the exit: when each subject's watch ended.
+    watched: Mapping[str, np.ndarray] = field(default_factory=dict)
 
     def noting(self, *notes: str) -> Records:
         return replace(self, notes=self.notes + notes)
@@ -147,6 +149,7 @@ class Records:
             exit=self.exit[positions],
             status=None if self.status is None else self.status[positions],
             origin=None if self.origin is None else self.origin[positions],
+            watched={event: end[positions] for event, end in self.watched.items()},
             others=self.others.iloc[positions].reset_index(drop=True),
             visits=self.visits.of_subjects(positions),
             exams=self.exams.of_subjects(positions),
@@ -226,6 +229,7 @@ class Records:
             },
             entry=self.entry * old / new,
             exit=self.exit * old / new,
+            watched={event: end * old / new for event, end in self.watched.items()},
             visits=replace(self.visits, time=self.visits.time * old / new),
             exams=replace(self.exams, time=self.exams.time * old / new),
         )

@@ -101,9 +101,12 @@ def make_timeline(design: Design, table: Table, splits: np.ndarray, order: int) 
     cohort, hidden = table.cohort, design.model.hidden
     # A hazard that changes at onset is integrated together with that of onset, on its panels.
     coupled = [name for name, hazard in design.hazards.items() if hazard.has_onset]
-    groups = [[name] for name in design.hazards if name not in (hidden, *coupled)]
     entry, exit = cohort.entry_time[table.subject], cohort.exit_time[table.subject]
-    plans = [(group, Segments(np.arange(len(table)), entry, exit)) for group in groups]
+    plans = [
+        ([name], Segments(np.arange(len(table)), entry, cohort.watched_until(name)[table.subject]))
+        for name in design.hazards
+        if name not in (hidden, *coupled)
+    ]
     steps = None
     if hidden is not None and design.hidden_event is not None:
         steps = make_steps(design.hidden_event, table, to_exit=bool(coupled))
@@ -130,7 +133,7 @@ def shared_panels(
     end = np.zeros(len(table))
     np.maximum.at(end, segments.case, segments.upper)
     breaks = [found for hazard in hazards for found in hazard.breaks(table, end)]
-    width = min(hazard.panel_width(design.horizon) for hazard in hazards)
+    width = min(hazard.panel_width(design.clock.span) for hazard in hazards)
     warp = max(hazard.baseline.warp for hazard in hazards)
     per_node = sum(hazard.numbers_per_node() for hazard in hazards)
     return make_panels(segments, breaks, width, warp, splits, order, per_node)

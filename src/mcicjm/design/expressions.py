@@ -237,11 +237,12 @@ class Expression:
         if name == "step":
             return frame.step(str(variable_name(node.args[0])))
         if name in _TRANSFORMS:
-            of_time = name == "ns" and variable_name(node.args[0]) == frame.table.time_name
-            fresh = {"boundary": [0.0, frame.table.horizon]} if of_time else {}
+            x, memory = _numbers(value(node.args[0])), state.setdefault(ast.unparse(node), {})
+            if name == "ns" and not memory and variable_name(node.args[0]) == frame.table.time_name:
+                start, end = frame.table.clock
+                memory["boundary"] = [float(x.min(initial=start)), end]
             args, options = constants(node)
-            memory = state.setdefault(ast.unparse(node), fresh)
-            return _TRANSFORMS[name](memory, _numbers(value(node.args[0])), *args, **options)
+            return _TRANSFORMS[name](memory, x, *args, **options)
         return _FUNCTIONS[name][1](*(_numbers(value(argument)) for argument in node.args))
 
     def switches(self) -> Iterator[ast.expr]:

@@ -152,7 +152,8 @@ class Factor:
         def sign(case: np.ndarray, time: np.ndarray) -> np.ndarray:
             return np.sign(np.nan_to_num(self.raw(table.at(case, time), switch)))
 
-        even = (np.arange(len(table))[:, None], end[:, None] * np.linspace(0, 1, 33))
+        start = np.minimum(table.cohort.entry_time[table.subject], table.clock.start)
+        even = (np.arange(len(table))[:, None], np.linspace(start, end, 33, axis=1))
         grid = np.unique(np.concatenate([ordered_key(*pair).ravel() for pair in [even, *known]]))
         case, time = grid.real.astype(int), grid.imag
         signs = sign(case, time)

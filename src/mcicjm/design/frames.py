@@ -24,6 +24,22 @@ class Kind(NamedTuple):
     typical: float | str
 
 
+class Clock(NamedTuple):
+    """The time that a fit covers: from the earliest entry to the latest exit."""
+
+    start: float
+    end: float
+
+    @classmethod
+    def of(cls, cohort: Cohort) -> Clock:
+        start, end = float(cohort.entry_time.min()), float(cohort.exit_time.max())
+        return cls(start, end if end > start else start + 1)
+
+    @property
+    def span(self) -> float:
+        return self.end - self.start
+
+
 def label(value: Any) -> str:
     """A level's name, the same whether it came as 2, 2.0 or "2"."""
     return value if isinstance(value, str) else f"{float(value):.15g}"
@@ -47,7 +63,7 @@ class Table:
 
     cohort: Cohort
     time_name: str
-    horizon: float
+    clock: Clock
     kinds: dict[str, Kind]
     subject: np.ndarray
     visit: np.ndarray
@@ -56,9 +72,9 @@ class Table:
     _read: dict[str, np.ndarray] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, cohort: Cohort, time_name: str, horizon: float, kinds: dict[str, Kind]) -> Table:
+    def of(cls, cohort: Cohort, time_name: str, clock: Clock, kinds: dict[str, Kind]) -> Table:
         subjects, visits = np.arange(len(cohort)), np.arange(len(cohort.visit_time))
-        return cls(cohort, time_name, horizon, kinds, subjects, visits, cohort.visit_subject)
+        return cls(cohort, time_name, clock, kinds, subjects, visits, cohort.visit_subject)
 
     def __len__(self) -> int:
         return len(self.subject)

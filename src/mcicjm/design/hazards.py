@@ -124,8 +124,8 @@ class Hazard:
     def links(self) -> list[Link]:
         return [factor for factor in self.formula.factors.values() if isinstance(factor, Link)]
 
-    def panel_width(self, horizon: float) -> float:
-        return min(self.baseline.panel_width(), horizon / 2 if self.targets else math.inf)
+    def panel_width(self, span: float) -> float:
+        return min(self.baseline.panel_width(), span / 2 if self.targets else math.inf)
 
     def numbers_per_node(self) -> int:
         """Roughly how many floats ``nodes`` holds at once for each node."""
@@ -141,7 +141,7 @@ class Hazard:
         for link in self.links:
             own = self.markers[link.marker].breaks(table, end)
             if link.operator in ("area", "average"):
-                own.append((cases, np.zeros(len(table))))
+                own.append((cases, np.full(len(table), table.clock.start)))
             found += [(case, time + shift) for case, time in own for shift in link.shifts()]
         return found
 
@@ -150,7 +150,7 @@ class Hazard:
         assert frame.time is not None
         end = np.zeros(len(frame.table))
         # A little further, since a slope must also keep clear of a jump just after the last node.
-        np.maximum.at(end, frame.case, frame.time + 1e-3 * frame.table.horizon)
+        np.maximum.at(end, frame.case, frame.time + 1e-3 * frame.table.clock.span)
         return {
             link: link.apply(marker.basis_at, frame, marker.breaks(frame.table, end))
             for link in self.links
@@ -168,7 +168,7 @@ class Hazard:
         # Terms such as log(time) need no value at 0, unless the event itself happened then.
         unused = (panels.time == 0) & (True if happened is None else ~happened[panels.case, None])
         panels = dataclasses.replace(
-            panels, time=np.where(unused, 1e-9 * table.horizon, panels.time)
+            panels, time=np.where(unused, 1e-9 * table.clock.span, panels.time)
         )
         time = panels.time.reshape(-1, BLOCK)
         case = np.repeat(panels.case, panels.time.shape[1] // BLOCK)

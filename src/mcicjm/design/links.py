@@ -70,8 +70,9 @@ class Link:
             return at(time) - at(time - self.window)
         if self.operator == "slope":
             return _slope(at, time, frame, breaks)
-        end = np.maximum(time, 0)
-        begin = np.maximum(time - self.window, 0) if self.window else np.zeros_like(time)
+        start = frame.table.clock.start
+        end = np.maximum(time, start)
+        begin = np.maximum(time - (self.window or np.inf), start)
         area = _integral(basis, frame, begin, end, breaks)
         if self.operator == "area":
             return area
@@ -110,15 +111,15 @@ class Link:
 
 
 def _slope(at: Callable[..., np.ndarray], time: np.ndarray, frame: Frame, breaks: Breaks) -> Any:
-    """Central differences, with a step that reaches across neither zero nor a break."""
-    step = np.full(len(time), 1e-5 * frame.table.horizon)
-    cases = np.arange(len(frame.table))
-    keys = np.sort(np.concatenate([ordered_key(*pair) for pair in [(cases, 0.0), *breaks]]))
+    """Central differences, with a step that reaches across neither the start nor a break."""
+    step = np.full(len(time), 1e-5 * frame.table.clock.span)
+    cases, start = np.arange(len(frame.table)), frame.table.clock.start
+    keys = np.sort(np.concatenate([ordered_key(*pair) for pair in [(cases, start), *breaks]]))
     after = np.searchsorted(keys, ordered_key(frame.case, time))
     centre = time
     for near in (keys[np.maximum(after - 1, 0)], keys[np.minimum(after, len(keys) - 1)]):
         close = (near.real == frame.case) & (np.abs(time - near.imag) < 2 * step)
-        side = np.where((time > near.imag) | ((time == 0) & (near.imag == 0)), 1, -1)
+        side = np.where((time > near.imag) | ((time == start) & (near.imag == start)), 1, -1)
         centre = np.where(close, near.imag + 2 * side * step, centre)
     left, right = (at(centre + shift, step_time=time) for shift in (-step, step))
     slope = (right - left) / (2 * step)
@@ -136,15 +137,14 @@ def _integral(
 ) -> np.ndarray:
     """Running Gauss-Legendre sums over each case's ends, breaks and a regular grid."""
     table = frame.table
-    latest = np.zeros(len(table))
+    start, span = table.clock.start, table.clock.span
+    latest = np.full(len(table), start)
     np.maximum.at(latest, frame.case, end)
-    # Finer towards 0, where terms such as sqrt(time) bend, and coarser far past the follow-up.
-    beyond = np.arange(16 * np.log2(max(latest.max(initial=0) / table.horizon, 1)))
-    grid = (
-        table.horizon * np.r_[0.5 ** np.arange(20, 5, -1), np.arange(32) / 32, 2 ** (beyond / 16)]
-    )
+    # Finer at the start, where terms such as sqrt(time) bend, and coarser far past the follow-up.
+    beyond = np.arange(16 * np.log2(max((latest.max(initial=start) - start) / span, 1)))
+    grid = start + span * np.r_[0.5 ** np.arange(20, 5, -1), np.arange(32) / 32, 2 ** (beyond / 16)]
     case, step = np.nonzero(grid < latest[:, None])
-    inner = [(c[(t > 0) & (t < latest[c])], t[(t > 0) & (t < latest[c])]) for c, t in breaks]
+    inner = [(c[kept], t[kept]) for c, t in breaks for kept in [(t > start) & (t < latest[c])]]
     pairs = [(frame.case, begin), (frame.case, end), (case, grid[step]), *inner]
     keys, where = np.unique(np.concatenate([ordered_key(*p) for p in pairs]), return_inverse=True)
     same = np.flatnonzero(np.diff(keys.real) == 0)

@@ -16,7 +16,7 @@ from mcicjm.design import missing
 from mcicjm.design.exams import align
 from mcicjm.design.factors import Factor
 from mcicjm.design.formulas import Formula
-from mcicjm.design.frames import Kind, Table, label
+from mcicjm.design.frames import Clock, Kind, Table, label
 from mcicjm.design.hazards import Hazard, check_references
 from mcicjm.design.outcomes import Outcome
 from mcicjm.design.parameters import ONE
@@ -50,6 +50,8 @@ class Design:
         The submodels, by name; ``covariates`` by that of the incomplete column.
     layout, effects
         The parameters, and the random effects.
+    clock
+        The fitted follow-up.
     """
 
     def __init__(self, model: Description, memory: dict[str, Any]) -> None:
@@ -57,7 +59,7 @@ class Design:
         self.time_name: str = memory["time_name"]
         self.id_name: str = memory["id_name"]
         self.unit: str | None = memory["unit"]
-        self.horizon: float = memory["horizon"]
+        self.clock = Clock(memory.get("start", 0.0), memory["horizon"])
         self.kinds = {name: Kind(*kind) for name, kind in memory.get("kinds", {}).items()}
         self.fixed, self.random, self.event_formulas = parse_formulas(model)
         self.responses = {n: Response(n, f.response) for n, f in self.fixed.items() if f.response}
@@ -73,9 +75,9 @@ class Design:
         with problems.collect():
             cohort = align(model, cohort)
         with problems.collect():
-            horizon = float(cohort.exit_time.max(initial=0)) or 1.0
+            start, end = Clock.of(cohort)
             names = {"time_name": cohort.time_name, "id_name": cohort.id_name}
-            design = cls(model, {**names, "unit": cohort.unit, "horizon": horizon})
+            design = cls(model, {**names, "unit": cohort.unit, "start": start, "horizon": end})
             design._learn(design.table(cohort))
         problems.raise_any()
         design._build()
@@ -98,7 +100,7 @@ class Design:
         )
 
     def table(self, cohort: Cohort) -> Table:
-        return Table.of(cohort, self.time_name, self.horizon, self.kinds)
+        return Table.of(cohort, self.time_name, self.clock, self.kinds)
 
     def conform(self, cohort: Cohort) -> Cohort:
         """Another cohort in the fit's time unit, with the model's statuses, and checked."""
@@ -106,6 +108,11 @@ class Design:
         if self.unit and cohort.unit and cohort.unit != self.unit:
             cohort = cohort.in_unit(self.unit)
         return align(self.model, cohort)
+
+    def read_between(self, marker: str) -> tuple[float, float]:
+        """The times of a marker's first and last fitted readings, or else those of follow-up."""
+        first, last = self._memory.get("read_between", {}).get(marker, self.clock)
+        return first, last
 
     def _formulas(self) -> list[Formula]:
         own = itertools.chain(*self._covariate_formulas.values())
@@ -170,9 +177,11 @@ class Design:
         problems.raise_any()
         self._share(table.kind)
         cohort, memory["baselines"] = table.cohort, {}
+        read_at = {name: cohort.visit_time[rows] for name, rows in observed.items() if rows.any()}
+        memory["read_between"] = {name: (t.min(), t.max()) for name, t in read_at.items()}
         for name, event in model.events.items():
             times = cohort.exit_time[cohort.status == name]
-            memory["baselines"][name] = event.baseline.learn(self.horizon, times)
+            memory["baselines"][name] = event.baseline.learn(self.clock.end, times)
         for (scope, _), factor in self._factors.items():
             with problems.collect():
                 factor.learn(self._learning_rows(factor, scope, table, observed))

@@ -53,7 +53,7 @@ def require_fitted(idata: xr.DataTree, cohort: Cohort) -> None:
     then, now = stored_totals(idata), cohort_totals(design, cohort)
     longest = float(cohort.exit_time.max(initial=0)) or 1.0
     pairs = {name: (now[name], then[name]) for name in now if name in then}
-    pairs["the longest follow-up"] = longest, design.horizon
+    pairs["the longest follow-up"] = longest, design.clock.end
     for name, kind in design.kinds.items():
         if not kind.levels and (values := cohort.variable(name)[1]).dtype == float:
             pairs[f"the mean of {name!r}"] = values.mean(), float(kind.typical)

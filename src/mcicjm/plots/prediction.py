@@ -89,7 +89,7 @@ def patient(
         raise ModelError(f"Give from 1 to {_MOST_PANELS} landmarks, not {len(stages)}.")
     markers = choose("marker", marker, design.markers) if design.markers or marker else []
     first = stages[0]
-    end = design.horizon / first.scale if until is None else first.read("until", until).max()
+    end = design.clock.end / first.scale if until is None else first.read("until", until).max()
     if end <= max(at.time[0] for at in stages):
         raise ModelError(f"The time axis would end at {end:g}, by the landmark. Raise until=.")
     rows = len(markers) + bool(design.hazards)

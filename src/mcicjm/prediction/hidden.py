@@ -69,7 +69,7 @@ def undetected_risk(
     cuts = grid * at.scale if times is not None else end[:, None]
     risks, ess = np.full((3, *grid.shape), np.nan), np.full(len(at), np.nan)
     onset, each = np.full(len(at), np.nan), ByDraw(sampling, grid, "risk") if by_draw else None
-    question = Ill(len(subjects), at.design.horizon) if times is None else Onset(cuts[subjects])
+    question = Ill(len(subjects), at.design.clock.span) if times is None else Onset(cuts[subjects])
     for part in sampling.run(at, subjects, question):
         own, ill = subjects[part.subjects], part.answers[: grid.shape[1]]
         found = [part.mean(ill), *part.quantiles(ill, sampling.levels)]
@@ -79,7 +79,7 @@ def undetected_risk(
         elif times is None:
             with np.errstate(all="ignore"):
                 share = part.mean(part.answers[1]) / found[0][0]
-            onset[own] = end[own] - share * at.design.horizon
+            onset[own] = end[own] - share * at.design.clock.span
     # Nothing is said of times after the record, and before entry nobody counts as ill.
     risks[:, snap(cuts, end[:, None]) > end[:, None]] = np.nan
     risks[:, cuts < snap(at.known.entry_time[:, None], cuts)] = np.nan

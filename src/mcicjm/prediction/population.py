@@ -80,7 +80,7 @@ def cumulative_incidence(
     curves = []
     for cohort in cohorts:
         at = Landmarks.of(idata, cohort, 0)
-        times = np.linspace(0, design.horizon / at.scale, POINTS) if times is None else times
+        times = np.linspace(0, design.clock.end / at.scale, POINTS) if times is None else times
         grid, everyone = at.grid(times, None), np.arange(len(at))
         check_size(grid.shape[1] * len(profiles) * len(design.hazards), len(sampling.draws))
         question, columns = risk_question(at, grid, everyone, kind, exams, exam)

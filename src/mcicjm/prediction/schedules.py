@@ -110,7 +110,7 @@ def plan_exams(
     from mcicjm.likelihood.forecast import Course
 
     subjects = at.followed[end[at.followed] >= at.time[at.followed]]
-    events, hidden, unit = list(at.design.hazards), at.design.model.hidden, at.design.horizon
+    events, hidden, unit = list(at.design.hazards), at.design.model.hidden, at.design.clock.span
     lengths = np.diff(np.c_[at.time, grid]) * at.scale / unit
     # Schedules share many of their times, and nothing happens over a step of no length.
     moving = lengths[subjects].any(axis=0)
@@ -207,7 +207,7 @@ def exam_frontier(
     if not ((is_number(max_delay) or max_delay == math.inf) and max_delay > 0):
         raise ModelError(f"max_delay must be a time above 0, not {max_delay!r}.")
     if exams is None and year:
-        until = at.design.horizon / at.scale if until is None else until
+        until = at.design.clock.end / at.scale if until is None else until
         years = np.arange(1, min(_read_end(at, until, {}).max() / year, MOST_VISITS) + 2)
         exams = {"yearly": years * year, "years 1, 2, 4, 6, ...": np.r_[1, years[1::2]] * year}
     table = plan_exams(
@@ -292,7 +292,7 @@ def _read_schedules(at: Landmarks, exams: Any) -> dict[str, np.ndarray]:
 
 
 def _read_end(at: Landmarks, until: Any, fixed: Mapping[str, np.ndarray]) -> np.ndarray:
-    end = np.full((len(at), 1), at.design.horizon / at.scale)
+    end = np.full((len(at), 1), at.design.clock.end / at.scale)
     if until is not None:
         end = at.read("until", until)
     elif any(times.size for times in fixed.values()):
@@ -310,7 +310,7 @@ def _read_end(at: Landmarks, until: Any, fixed: Mapping[str, np.ndarray]) -> np.
 def _visits(at: Landmarks, end: np.ndarray, every: Any) -> np.ndarray:
     if every is None:
         year = _year(at)
-        every = year / 2 if year else float(f"{at.design.horizon / 20:.1g}")
+        every = year / 2 if year else float(f"{at.design.clock.span / 20:.1g}")
     if not (is_number(every) and every > 0):
         raise ModelError(f"every must be a time above 0, not {every!r}.")
     if (count := (end - at.time).max() / every) > MOST_VISITS:

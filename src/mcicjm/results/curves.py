@@ -39,11 +39,11 @@ def read_times(times: ArrayLike, negative: bool = False) -> np.ndarray:
 def curve_times(design: Design, times: ArrayLike | None, negative: bool = False) -> np.ndarray:
     """The times asked for, with a warning past the fitted follow-up, or else a grid over it."""
     if times is None:
-        return np.linspace(0, design.horizon, GRID_POINTS)
+        return np.linspace(0, design.clock.end, GRID_POINTS)
     found = read_times(times, negative)
-    if found[-1] > design.horizon * (1 + ROUNDING):
+    if found[-1] > design.clock.end * (1 + ROUNDING):
         warnings.warn(
-            f"Time {found[-1]:g} is past the longest follow-up in the fit, {design.horizon:g}. "
+            f"Time {found[-1]:g} is past the longest follow-up in the fit, {design.clock.end:g}. "
             "There trajectories continue as their formulas do (a spline as a straight line), and "
             "a spline or piecewise baseline hazard stays level.",
             ExtrapolationWarning,

@@ -141,10 +141,10 @@ def simulate(
     entrants = dataclasses.replace(entrants, frame=entrants.frame.assign(**filled))
     cohort = entrants.cohort(readings, seen.exams, seen.exit_time, seen.status)
     cohort = end_at(design.model.endpoints, cohort)
-    if len(vectors) > 1 and (longest := cohort.exit_time.max()) > design.horizon:
+    if len(vectors) > 1 and (longest := cohort.exit_time.max()) > design.clock.end:
         warnings.warn(
             f"Follow-up is simulated up to time {longest:.4g}, but the fit saw none after "
-            f"{design.horizon:.4g}. Past that, splines of time go on as straight lines and a "
+            f"{design.clock.end:.4g}. Past that, splines of time go on as straight lines and a "
             "spline baseline hazard stays level. Censor earlier to avoid this.",
             ExtrapolationWarning,
             stacklevel=2,

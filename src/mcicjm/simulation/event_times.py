@@ -119,9 +119,9 @@ class EventTimes:
     ) -> None:
         # Panels scale with the fitted follow-up, which a fit from chosen values may not have.
         design = copy.copy(design)
-        design.horizon = max(design.horizon, horizon)
-        widths = (hazard.panel_width(design.horizon) for hazard in design.hazards.values())
-        panels = horizon / min(widths, default=np.inf) + 1
+        design.clock = design.clock._replace(end=max(design.clock.end, horizon))
+        widths = (hazard.panel_width(design.clock.span) for hazard in design.hazards.values())
+        panels = (horizon - cohort.entry_time.min()) / min(widths, default=np.inf) + 1
         if panels > PANELS_AT_ONCE:
             raise ModelError(
                 f"Following subjects to time {horizon:g} would take {panels:,.0f} quadrature "

@@ -164,7 +164,7 @@ def event_residuals(
 
 def _rise(design: Design, hazard: Hazard) -> np.ndarray:
     """The change in the parameters that adds one to a log hazard, in every stratum."""
-    directions = hazard.baseline.structure(0.0, np.linspace(0, design.horizon, 200), 1).directions
+    directions = hazard.baseline.structure(0.0, np.linspace(0, design.clock.end, 200), 1).directions
     weights = np.tile(sum(d.level * d.weights for d in directions), len(hazard.suffixes))
     change = np.zeros(len(design.layout))
     change[hazard.first_weight :][: len(weights)] = weights
