@@ -70,7 +70,8 @@ def test_an_entry_of_priors_is_the_prior_but_does_not_override_a_sweep():
 
 def test_the_flexible_baseline_jumps_once_at_each_scheduled_exam():
     times = np.random.default_rng(0).normal(np.repeat([1, 2, 4, 6], [400, 300, 200, 100]), 0.03)
-    assert _exam_cuts(times) == pytest.approx([1, 2, 4], abs=0.1)
+    assert _exam_cuts(times, 0) == pytest.approx([1, 2, 4], abs=0.1)
+    assert _exam_cuts(times + 2010, 2010) == pytest.approx([2011, 2012, 2014], abs=0.1)
 
 
 def test_refusals():

@@ -1,5 +1,7 @@
 """Hidden disease, and the schedules that look for it."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -17,6 +19,7 @@ from prediction.cases import (
 from results.handmade import with_draws
 
 import mcicjm as jm
+from mcicjm.design.entry import protocol_origin
 
 MEASURES = ["expected_exams", "delay", "detected", "undetected"]
 TARGETED = {"exam": {"type": "targeted"}}
@@ -182,3 +185,56 @@ def test_undetected_risk_by_draw():
     assert_allclose(table["risk"], 1 - np.exp(-2 * rates), atol=1e-6)
     table = jm.undetected_risk(fit, record(end=2), times=[1, 3], by_draw=True)
     assert_allclose(table["risk"], [*(1 - np.exp(-rates)), np.nan, np.nan], atol=1e-6)
+
+
+def simulated_plan(done, plan, count=400_000):
+    """Exams, delay and detection at an onset rate of 0.1 and a sensitivity of 0.75."""
+    rng, times = np.random.default_rng(0), np.r_[done, plan]
+    onset = rng.exponential(10, count)
+    positive = (onset[:, None] <= times) & (rng.random((count, len(times))) < 0.75)
+    kept = ~positive[:, : len(done)].any(axis=1)
+    found, first = positive[kept].any(axis=1), positive[kept].argmax(axis=1)
+    exams = np.where(found, first + 1 - len(done), len(plan))
+    return [exams.mean(), (times[first] - onset[kept])[found].mean(), found.mean()]
+
+
+@pytest.mark.parametrize(("done", "left"), [([1, 2], (4, 6, 8, 10)), ([1, 2, 4], (6, 8, 10))])
+@pytest.mark.parametrize(("unit", "year"), [("years", 1), ("days", 365.25)])
+def test_an_exam_due_at_the_landmark_counts_unless_it_is_recorded(done, left, unit, year):
+    fit = constant(0.1, 1e-12, unit="years")
+    patient = record([(time * year, False) for time in done], end=4 * year, unit=unit)
+    exams = np.array([4, 6, 8, 10]) * year
+    plan = jm.plan_exams(fit, patient, exams=exams).iloc[0]
+    assert_allclose(plan["times"], np.multiply(left, year))
+    measures = plan[MEASURES[:3]].to_numpy(float) / [1, year, 1]
+    assert_allclose(measures, simulated_plan(done, left), rtol=0.006)
+
+    risks = jm.predict_risk(
+        fit, patient, times=np.r_[4, 5, 10] * year, kind="observed", exams=exams
+    )
+    at_once = simulated_plan(done, [4])[2] if 4 in left else 0
+    assert_allclose(risks["risk"][:3], [at_once, at_once, plan["detected"]], atol=0.002)
+
+    table = jm.exam_frontier(fit, patient, until=10 * year, min_gap=year).set_index("schedule")
+    assert_allclose(table["times"]["years 1, 2, 4, 6, ..."], plan["times"])
+    for times in table["times"]:
+        assert np.diff([done[-1] * year, *times]).min() >= year * (1 - 1e-9)
+    last = jm.plan_exams(fit, patient, threshold=1, until=4 * year, final_exam=True)["times"]
+    assert last.item() == (4 * year,) * (4 in left)
+
+
+def test_an_exam_at_the_landmark_starts_the_least_gap():
+    options = {"threshold": 0.05, "min_gap": 1.5, "until": 7, "every": 0.5}
+    plan = jm.plan_exams(constant(), record(NEGATIVES, end=4), **options)
+    assert plan["times"].item() == (4, 5.5, 7)
+
+
+def test_the_usual_schedules_count_from_entry():
+    patient = record([(1.5, False)], end=2, entry=0.5, unit="years")
+    table = jm.exam_frontier(constant(unit="years"), patient, until=7).set_index("schedule")
+    assert table["times"]["years 1, 2, 4, 6, ..."] == (2.5, 4.5, 6.5, 7)
+
+
+def test_a_fit_of_format_1_counts_the_usual_schedules_from_0():
+    design = jm.fits.design_of(jm.load(Path(__file__).parents[1] / "fits" / "format1.nc"))
+    assert protocol_origin(design, record(end=2, entry=0.5)).tolist() == [0]

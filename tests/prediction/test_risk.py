@@ -115,7 +115,7 @@ def test_strata_and_a_step_that_keeps_its_value_at_the_landmark():
     cohort = jm.Cohort(subjects, visits)
     model = jm.JointModel(events={"e": jm.Event("step(dose) + strata(site)", jm.Exponential())})
     fit = model.at({("e", "step(dose)"): 0.3, ("e", "log_rate"): [-2, -3]}, cohort)
-    table = jm.predict_risk(fit, cohort, 2, [6])
+    table = jm.predict_risk(fit, cohort, 2, [6], steps="hold")
     assert_allclose(table["risk"], -np.expm1(-4 * np.exp([-2 + 0.3, -3 + 0.6])))
 
 

@@ -12,6 +12,8 @@ from mcicjm.design import Design
 from mcicjm.fits import design_of
 
 TIMES = np.array([-1.0, 0.5, 4.0])
+# The handmade readings run from 0 to 3. That such times warn is tested in test_own_range.py.
+pytestmark = pytest.mark.filterwarnings("ignore:Time (-1|4) is outside the fitted readings")
 
 
 def marker_fit(marker, values, data=None, **options):

@@ -13,6 +13,7 @@ import numpy as np
 from mcicjm.data import Cohort
 from mcicjm.data.cohort import require_cohort
 from mcicjm.design import missing
+from mcicjm.design.entry import settle_entry
 from mcicjm.design.exams import align
 from mcicjm.design.factors import Factor
 from mcicjm.design.formulas import Formula
@@ -107,7 +108,7 @@ class Design:
         require_cohort(cohort)
         if self.unit and cohort.unit and cohort.unit != self.unit:
             cohort = cohort.in_unit(self.unit)
-        return align(self.model, cohort)
+        return align(self.model, settle_entry(self, cohort))
 
     def read_between(self, marker: str) -> tuple[float, float]:
         """The times of a marker's first and last fitted readings, or else those of follow-up."""

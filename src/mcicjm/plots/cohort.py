@@ -10,7 +10,7 @@ import pandas as pd
 
 from mcicjm import results
 from mcicjm.data import CENSORED, Cohort
-from mcicjm.design.frames import label
+from mcicjm.design.frames import Clock, label
 from mcicjm.design.model import require_cohort
 from mcicjm.errors import DataError
 from mcicjm.plots.drawing import COLOURS, GREY, axes, colour, dashes, legend, plain, time_label
@@ -152,7 +152,7 @@ def exams(cohort: Cohort, *, max_subjects: int | None = 50, ax: Axes | None = No
     cohort
         The data.
     max_subjects
-        How many subjects to draw, evenly spread over the lengths of follow-up, or None for all.
+        How many subjects to draw, evenly spread over the ends of follow-up, or None for all.
     ax
         The axes to draw on. By default, those of a new figure.
     """
@@ -194,15 +194,15 @@ def observed_incidence(cohort: Cohort, *, ax: Axes | None = None) -> Axes:
         The axes to draw on. By default, those of a new figure.
     """
     table, ax = results.observed_incidence(cohort), axes(ax)
-    colours = _status_colours(cohort)
-    for k, (event, curve) in enumerate(table.groupby("event")):
-        # The first step, from nothing, shows the events at time 0.
-        x, y = np.r_[0, curve["time"]], np.r_[0, curve["risk"]]
+    colours, clock = _status_colours(cohort), Clock.of(cohort)
+    for k, (event, curve) in enumerate(table[table["time"] >= clock.start].groupby("event")):
+        # The first step, from nothing, shows the events at the very start.
+        x, y = np.r_[clock.start, curve["time"]], np.r_[0, curve["risk"]]
         ax.step(x, y, where="post", color=colours[event], linestyle=dashes(k), label=plain(event))
-    end = cohort.exit_time.max() or 1.0
-    ax.set(xlim=(0, end * 1.02), ylim=(0, None), ylabel="Observed cumulative incidence")
+    end = clock.start + 1.02 * clock.span
+    ax.set(xlim=(clock.start, end), ylim=(0, None), ylabel="Observed cumulative incidence")
     ticks = ax.get_xticks()
-    ticks = ticks[(ticks >= 0) & (ticks <= end * 1.02)]
+    ticks = ticks[(ticks >= clock.start) & (ticks <= end)]
     # As a second line of the tick labels, the numbers stay aligned in any layout.
     labels = [f"{t:g}\n({n:,})" for t, n in zip(ticks, at_risk(cohort, ticks), strict=True)]
     ax.set_xticks(ticks, labels)

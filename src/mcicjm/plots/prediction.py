@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,7 +11,9 @@ import xarray as xr
 from numpy.typing import ArrayLike
 
 from mcicjm.data import Cohort
-from mcicjm.errors import DataError, ModelError
+from mcicjm.data.times import snap
+from mcicjm.design.extrapolation import warn_outside_readings
+from mcicjm.errors import DataError, ExtrapolationWarning, ModelError
 from mcicjm.fits import design_of
 from mcicjm.plots.drawing import (
     GREY,
@@ -26,6 +29,7 @@ from mcicjm.plots.drawing import (
 from mcicjm.plots.readings import heights, mark_limits
 from mcicjm.prediction import predict_marker, predict_risk
 from mcicjm.prediction.landmarks import Landmarks
+from mcicjm.prediction.steps import Steps
 from mcicjm.results.curves import choose
 from mcicjm.results.scales import original_column
 from mcicjm.spec.seeds import Seed
@@ -46,6 +50,7 @@ def patient(
     marker: str | None = None,
     exams: ArrayLike | None = None,
     visit: dict[str, Any] | None = None,
+    steps: Steps = None,
     prob: float = 0.95,
     draws: int | None = 200,
     random_seed: Seed = 0,
@@ -58,14 +63,15 @@ def patient(
 
     Parameters
     ----------
-    idata, prob, draws, random_seed
+    idata, steps, prob, draws, random_seed
         As for ``predict_risk``.
     cohort
         One subject, as from ``cohort.select(id)``.
     landmark
         A time or date, by default the end of the record. A list gives a panel for each.
     until
-        Where the time axis ends. By default, at the longest follow-up in the fit.
+        Where the time axis ends. By default, at the longest follow-up in the fit. It starts at the
+        subject's entry, or at an earlier reading.
     marker, visit
         As for ``predict_marker``.
     exams
@@ -79,7 +85,8 @@ def patient(
         Or an array of them, for a list of landmarks. The markers are their ``child_axes``.
     """
     several = pd.api.types.is_list_like(landmark)
-    stages = [Landmarks.of(idata, cohort, time) for time in (landmark if several else [landmark])]
+    landmarks = landmark if several else [landmark]
+    stages = [Landmarks.of(idata, cohort, time, steps) for time in landmarks]
     design = design_of(idata)
     if len(cohort) != 1:
         raise DataError(
@@ -94,8 +101,12 @@ def patient(
         raise ModelError(f"The time axis would end at {end:g}, by the landmark. Raise until=.")
     rows = len(markers) + bool(design.hazards)
     panels = _panels(ax, len(stages), height=1.2 + 2.0 * rows)
-    start = cohort.visit_time.min(initial=0)
+    entry = min(at.known.entry_time[0] for at in stages) / first.scale
+    start = cohort.visit_time.min(initial=entry)
     options: dict[str, Any] = {"prob": prob, "draws": draws, "random_seed": random_seed}
+    options["steps"] = steps
+    if until is not None:
+        warn_outside_readings(design, markers, end * first.scale)
 
     highest, insets = 0.0, dict[str, Any]()
     for panel, at in zip(panels, stages, strict=True):
@@ -104,20 +115,24 @@ def patient(
             risks = predict_risk(idata, cohort, time, np.linspace(time, end, _POINTS), **options)
             highest = max(highest, _draw_risks(panel, risks))
         _draw_exams(panel, at, None if exams is None else at.read("exams", exams)[0])
-        times = np.r_[np.linspace(0, time, _POINTS), np.linspace(time, end, _POINTS)]
+        times = np.r_[np.linspace(entry, time, _POINTS), np.linspace(time, end, _POINTS)]
         for k, name in enumerate(markers):
             place = (0, (rows - k - 0.92) / rows, 1, 0.92 / rows)
             inset = panel.inset_axes(place, sharex=panel, sharey=insets.get(name))
             more: dict[str, Any] = {"marker": name, "scale": "original", "visit": visit}
-            curve = predict_marker(idata, cohort, time, times, **more, **options)
+            # The curve spans the axis, and only an end that the user chose is warned of.
+            with warnings.catch_warnings(action="ignore", category=ExtrapolationWarning):
+                curve = predict_marker(idata, cohort, time, times, **more, **options)
             _draw_marker(inset, at, name, curve, label=panel is panels[0])
             insets[name] = inset
         for own in [panel, *insets.values()]:
             own.axvline(time, color=GREY, linewidth=1)
         date = at.dates(at.time, np.zeros(1, int))
-        known = f"time {time:.3g}" if date is None else f"{pd.Timestamp(date[0]):%Y-%m-%d}"
+        rounded = round(time, 2 - int(np.floor(np.log10((end - start) / 2))))
+        known = f"time {rounded:.10g}" if date is None else f"{pd.Timestamp(date[0]):%Y-%m-%d}"
         panel.set_title(f"Known at {known}", loc="left", fontsize="medium")
-        panel.set(xlabel=time_label(cohort.unit or design.unit), xlim=(start - end / 50, end))
+        panel.set(xlabel=time_label(cohort.unit or design.unit))
+        panel.set_xlim(start - (end - start) / 50, end)
 
     top = min(max(np.ceil(highest * 10) / 10, 0.1), 1.0)
     ticks = np.arange(0, top + 1e-9, 0.05 if top <= 0.2 else 0.1 if top <= 0.5 else 0.2)
@@ -164,7 +179,9 @@ def _draw_risks(ax: Axes, risks: pd.DataFrame) -> float:
 
 def _draw_exams(ax: Axes, at: Landmarks, planned: np.ndarray | None) -> None:
     times, positive = at.known.exam_time / at.scale, at.known.exam_positive
-    future = np.zeros(0) if planned is None else planned[planned >= at.time[0]]
+    future = (
+        np.zeros(0) if planned is None else planned[at.to_come(snap(planned[None], at.time))[0]]
+    )
     for own, symbol, fill, label in [
         (times[~positive], "o", "white", "negative exam"),
         (times[positive], "o", _INK, "positive exam"),

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from mcicjm.data import Cohort
 from mcicjm.data.times import snap
+from mcicjm.design.extrapolation import warn_after_follow_up
 from mcicjm.design.frames import ranks_of
 from mcicjm.errors import ModelError
 from mcicjm.prediction.draws import ByDraw
@@ -66,6 +67,7 @@ def undetected_risk(
     from mcicjm.likelihood.forecast import Ill, Onset
 
     subjects = np.flatnonzero(at.state != NOT_ENTERED)
+    warn_after_follow_up(at.design, end[subjects])
     cuts = grid * at.scale if times is not None else end[:, None]
     risks, ess = np.full((3, *grid.shape), np.nan), np.full(len(at), np.nan)
     onset, each = np.full(len(at), np.nan), ByDraw(sampling, grid, "risk") if by_draw else None

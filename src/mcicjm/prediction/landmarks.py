@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import datetime
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
@@ -17,9 +17,11 @@ from mcicjm.data.cohort import require_cohort
 from mcicjm.data.tables import id_key
 from mcicjm.data.times import DAYS_IN, snap
 from mcicjm.design import Design
+from mcicjm.design.entry import lacks_entry
+from mcicjm.design.extrapolation import warn_after_follow_up
 from mcicjm.errors import DataError, ModelError, first_few
 from mcicjm.fits import design_of
-from mcicjm.results.curves import curve_times
+from mcicjm.prediction.steps import Steps, look_ahead, warn_of_held
 from mcicjm.results.draws import pick_draws
 from mcicjm.results.intervals import interval
 from mcicjm.spec.seeds import whole_seed
@@ -42,8 +44,12 @@ class Landmarks:
     ----------
     known
         In the fit's unit and with its statuses. Those with no event are followed to the landmark.
+        Under ``steps="recorded"`` it has later visits too, with only the ``step()`` covariates.
     state
         ``AT_RISK``, ``ASSUMED`` if the record ends earlier, ``NOT_ENTERED``, or the event had.
+    ignored
+        By ``step()`` covariate, when each subject's record changes it after the landmark, in the
+        fit's unit. Empty if the user has said whether such values are to be used.
     """
 
     design: Design
@@ -52,30 +58,40 @@ class Landmarks:
     state: np.ndarray
     unit: str | None
     scale: float
+    ignored: Mapping[str, np.ndarray]
 
     @classmethod
-    def of(cls, idata: xr.DataTree, cohort: Cohort, landmark: Any) -> Landmarks:
+    def of(
+        cls, idata: xr.DataTree, cohort: Cohort, landmark: Any, steps: Steps = "hold"
+    ) -> Landmarks:
+        """A public function passes on its ``steps=``. A score says "hold", which never warns."""
         design = design_of(idata)
         require_cohort(cohort)
-        time = cohort.exit_time if landmark is None else _read_landmarks(cohort, landmark)
-        time = snap(snap(time, cohort.exit_time), cohort.entry_time)
+        scale, end = time_scale(design, cohort), cohort.exit_time
+        start, unstated = design.clock.start / scale, lacks_entry(design, cohort)
+        if unstated:  # a record with nothing in it stands at the fit's start, not at 0
+            has_visits = np.bincount(cohort.visit_subject, minlength=len(cohort)) > 0
+            end = np.where((end > 0) | has_visits, end, start)
+        time = end if landmark is None else _read_landmarks(cohort, landmark)
+        time = snap(snap(time, end), cohort.entry_time)
         known, hidden, event = cohort.until(time), design.model.hidden, design.hidden_event
         if event is not None and event.after_positive != "continue" and known.exam_positive.any():
             known = known.stop_at_first_positive(str(hidden))
+        if unstated:  # one that ends before the start need not enter before it
+            reached = np.minimum(time, start) * (known.status is None or known.status == CENSORED)
+            known = known.with_outcome(np.maximum(known.exit_time, reached), known.status)
         known = design.conform(known)
-        scale = 1.0
-        if cohort.unit and known.unit:
-            scale = DAYS_IN[cohort.unit] / DAYS_IN[known.unit]
         status = np.full(len(known), CENSORED, object) if known.status is None else known.status
         if event is not None and event.after_positive == "continue":
             status = np.where(status == hidden, CENSORED, status)
         free = status == CENSORED
-        state = np.where(free, np.where(time > cohort.exit_time, ASSUMED, AT_RISK), status)
+        state = np.where(free, np.where(time > end, ASSUMED, AT_RISK), status)
         state = np.where(time < cohort.entry_time, NOT_ENTERED, state).astype(object)
         exit = np.where(
             state == ASSUMED, np.maximum(time * scale, known.exit_time), known.exit_time
         )
-        return cls(design, known.with_outcome(exit, status), time, state, cohort.unit, scale)
+        known, ignored = look_ahead(design, known.with_outcome(exit, status), cohort, free, steps)
+        return cls(design, known, time, state, cohort.unit, scale, ignored)
 
     def __len__(self) -> int:
         return len(self.time)
@@ -113,8 +129,26 @@ class Landmarks:
     def ahead(self, grid: np.ndarray, subjects: np.ndarray) -> np.ndarray:
         """These subjects' times in the fit's unit, none before their landmark."""
         ahead = np.maximum(grid[subjects] * self.scale, self.known.exit_time[subjects, None])
-        curve_times(self.design, max(ahead.max(initial=0), 0))
+        warn_after_follow_up(self.design, ahead)
+        self.warn_of_steps(self.ignored, ahead, subjects)
         return ahead
+
+    def warn_of_steps(self, names: Iterable[str], times: np.ndarray, subjects: np.ndarray) -> None:
+        """Warn if these covariates are held although recorded to change by the fit's ``times``."""
+        for name in filter(self.ignored.__contains__, names):
+            changes = (self.ignored[name][subjects, None] <= times).any(axis=1)
+            if changes.any():
+                warn_of_held(name, self.known.ids[subjects[changes]])
+
+    def to_come(self, exams: np.ndarray) -> np.ndarray:
+        """Which exams, planned for times shaped (subjects, exams), are still to be held.
+
+        One that is due at the landmark is, unless the record already has an exam then.
+        """
+        known, due = self.known, np.ones((len(self), 1), bool)
+        end = known.exit_time[known.exam_subject]
+        due[known.exam_subject[snap(known.exam_time, end) == end]] = False
+        return (exams > self.time[:, None]) | (due & (exams == self.time[:, None]))
 
     def dates(self, times: np.ndarray, subjects: np.ndarray) -> np.ndarray | None:
         """The nearest days to these subjects' times, if the cohort came from dates."""
@@ -165,6 +199,11 @@ class Sampling:
         cohort = at.known.take(subjects)
         options: dict[str, Any] = {"seed": self.seed, "samples": self.samples, "stagger": stagger}
         return sample_subjects(at.design, cohort, self.draws, question, **options)
+
+
+def time_scale(design: Design, cohort: Cohort) -> float:
+    """What turns the cohort's times into the fit's."""
+    return DAYS_IN[cohort.unit] / DAYS_IN[design.unit] if cohort.unit and design.unit else 1.0
 
 
 def check_rows(rows: int) -> None:

@@ -12,10 +12,12 @@ from numpy.typing import ArrayLike
 
 from mcicjm.data import Cohort
 from mcicjm.design import Design
+from mcicjm.design.extrapolation import warn_outside_readings
 from mcicjm.design.frames import Frame
 from mcicjm.errors import ModelError, first_few
 from mcicjm.prediction.landmarks import Landmarks, Sampling, check_rows
-from mcicjm.results.curves import choose, curve_times
+from mcicjm.prediction.steps import Steps
+from mcicjm.results.curves import choose
 from mcicjm.results.draws import scalars
 from mcicjm.results.profiles import complete_profiles, family_columns
 from mcicjm.results.scales import Scale, check_scale, original_column, undo
@@ -36,6 +38,7 @@ def predict_marker(
     marker: str | None = None,
     scale: Scale = "mean",
     visit: Mapping[str, Any] | None = None,
+    steps: Steps = None,
     prob: float = 0.95,
     draws: int | None = 200,
     samples: int | None = None,
@@ -47,7 +50,7 @@ def predict_marker(
 
     Parameters
     ----------
-    idata, cohort, landmark, times, horizons, prob, draws, samples, random_seed
+    idata, cohort, landmark, times, horizons, steps, prob, draws, samples, random_seed
         As for ``predict_risk``.
     marker
         One marker. By default, all.
@@ -66,14 +69,21 @@ def predict_marker(
         mean, or the median where a transform is undone; its interval ``lower`` and ``upper``; the
         interval ``reading_lower`` and ``reading_upper`` of a new reading, without assay limits
         and with categories counted from 0; landmark, state and ess.
+
+    Warns
+    -----
+    ExtrapolationWarning
+        For times outside a marker's fitted readings, or past the fitted follow-up.
     """
     sampling = Sampling.of(idata, draws, samples, random_seed, prob)
-    at = Landmarks.of(idata, cohort, landmark)
+    at = Landmarks.of(idata, cohort, landmark, steps)
     design, markers = at.design, choose("marker", marker, at.design.markers)
     check_scale(scale)
     grid, given = at.grid(times, horizons, past=True), visit_values(design, markers, visit)
     check_rows(grid.size * len(markers))
-    curve_times(design, max(grid.max() * at.scale, 0))
+    warn_outside_readings(design, markers, grid * at.scale)
+    stepped = {name for m in markers for f in design.marker_factors(m) for name in f.paths}
+    at.warn_of_steps(sorted(stepped), grid * at.scale, np.arange(len(at)))
 
     from mcicjm.likelihood.trajectories import Trajectories, visits_frame
 
@@ -130,7 +140,7 @@ def visit_values(design: Design, markers: Sequence[str], visit: Any) -> dict[str
     if other := visit.keys() - set(visit_covariates(design, list(design.markers))):
         raise ModelError(
             f"visit= has {first_few(other)}, which is no covariate known only at visits. Baseline "
-            "covariates come from the cohort, and a step() keeps its value at the landmark."
+            "and step() covariates come from the cohort."
         )
     return dict(complete_profiles(design, visit).iloc[0][needed])
 

@@ -15,6 +15,7 @@ from mcicjm.data.times import snap
 from mcicjm.errors import ModelError, suggest
 from mcicjm.prediction.exams import exam_accuracy
 from mcicjm.prediction.landmarks import PAST, Landmarks, Sampling, check_rows
+from mcicjm.prediction.steps import Steps
 
 if TYPE_CHECKING:
     from mcicjm.likelihood.forecast import Future
@@ -34,6 +35,7 @@ def predict_risk(
     kind: Kind = "first",
     exams: ArrayLike | None = None,
     exam: Mapping[str, Any] | None = None,
+    steps: Steps = None,
     prob: float = 0.95,
     draws: int | None = 200,
     samples: int | None = None,
@@ -42,15 +44,16 @@ def predict_risk(
 ) -> pd.DataFrame:
     """Each event's cumulative incidence for subjects still followed at a landmark.
 
-    Only data up to and including the landmark are used. A ``step()`` covariate keeps the value it
-    has then. All times are in the cohort's own unit; a cohort made from dates also takes dates.
+    Only readings, exams and outcomes up to and including the landmark are used. All times are in
+    the cohort's own unit; a cohort made from dates also takes dates.
 
     Parameters
     ----------
     idata
         A fit. It need not have seen these subjects.
     cohort
-        Their records. They need no status.
+        Their records. They need no status. If follow-up in the fit starts after time 0, as with
+        age, and the model has a hidden event, they need an entry.
     landmark
         One time for all, a column of `subjects`, a dict or Series by id, or an array in the order
         of ``cohort.ids``. By default, the end of each record.
@@ -63,9 +66,14 @@ def predict_risk(
         and the others may follow an undetected onset. ``"net"``: the chance if no other event
         could intervene, which takes causal assumptions to interpret.
     exams, exam
-        For ``kind="observed"``: the times of the planned exams (``[]`` for none), of which those
-        after the landmark count, and their kind if accuracy differs by kind, as in
-        ``{"type": "targeted"}``.
+        For ``kind="observed"``: the times of the planned exams (``[]`` for none), and their kind
+        if accuracy differs by kind, as in ``{"type": "targeted"}``. Those after the landmark
+        count, and so does one at the landmark unless the record has an exam then.
+    steps
+        What a ``step()`` covariate does after the landmark. ``"hold"``: it keeps its value.
+        ``"recorded"``: it follows the later values in `measurements`, as a plan; later readings
+        and outcomes are still not used. By default it is held, with a warning if the record
+        changes it.
     prob
         The probability inside the interval, which reflects doubt about the parameters and about
         the subject's random effects.
@@ -93,14 +101,16 @@ def predict_risk(
     Warns
     -----
     ExtrapolationWarning
-        For times past the fitted follow-up.
+        For times past the fitted follow-up, or an entry well before it.
+    DataWarning
+        If the record changes a ``step()`` covariate after the landmark, and `steps` is not given.
 
     Examples
     --------
     >>> predict_risk(idata, patients, landmark=2.5, times=[4, 6])  # doctest: +SKIP
     """
     sampling = Sampling.of(idata, draws, samples, random_seed, prob)
-    at = Landmarks.of(idata, cohort, landmark)
+    at = Landmarks.of(idata, cohort, landmark, steps)
     grid, subjects = at.grid(times, horizons), at.followed
     question, columns = risk_question(at, grid, subjects, kind, exams, exam)
     table = RiskTable(at, grid, question.events, sampling, by_draw, kind != "net")
@@ -139,9 +149,10 @@ def risk_question(
         planned, accuracy = at.read("exams", exams), exam_accuracy(design, exam)
     for time in [at.time, *grid.T]:
         planned = snap(planned, time[:, None])
-    held = ((planned > at.time[:, None]) & (planned <= grid[:, -1:]))[subjects]
+    held = (at.to_come(planned) & (planned <= grid[:, -1:]))[subjects]
+    landmark = at.known.exit_time[subjects, None]
     # Exams come first in a tie, so that a result at one of the times counts by then.
-    ends = np.c_[at.ahead(np.minimum(planned, grid[:, -1:]), subjects), ahead]
+    ends = np.c_[np.clip(planned[subjects] * at.scale, landmark, ahead[:, -1:]), ahead]
     order = ends.argsort(axis=1, kind="stable")
     ends, held = (
         np.take_along_axis(values, order, axis=1)

@@ -14,9 +14,11 @@ from numpy.typing import ArrayLike
 
 from mcicjm.data import Cohort
 from mcicjm.data.times import DAYS_IN, ROUNDING, snap
+from mcicjm.design.entry import protocol_origin
 from mcicjm.errors import ModelError
 from mcicjm.prediction.exams import exam_accuracy
 from mcicjm.prediction.landmarks import PAST, Landmarks, Sampling, check_rows
+from mcicjm.prediction.steps import Steps
 from mcicjm.spec.base import is_number
 
 if TYPE_CHECKING:
@@ -50,6 +52,7 @@ def plan_exams(
     min_gap: float = 0,
     final_exam: bool = False,
     exam: Mapping[str, Any] | None = None,
+    steps: Steps = None,
     draws: int | None = 200,
     samples: int | None = None,
     random_seed: int | None = 0,
@@ -61,14 +64,14 @@ def plan_exams(
 
     Parameters
     ----------
-    idata, cohort, landmark, exam, draws, samples, random_seed
+    idata, cohort, landmark, exam, steps, draws, samples, random_seed
         As for ``predict_risk``.
     threshold
         Examine at the first visit at which the chance of undetected disease, for a subject still
         followed then, is at least this. Several thresholds give a row each.
     exams
-        The times of a fixed schedule, or a dict of such schedules by name. Those after the
-        landmark and up to `until` count.
+        The times of a fixed schedule, or a dict of such schedules by name. Those from the
+        landmark to `until` count, except one at the landmark that the record already has.
     until
         The horizon, counted from the origin. By default the last time in `exams`, or else the
         longest follow-up in the fit.
@@ -76,7 +79,8 @@ def plan_exams(
         The time between the visits at which a threshold is checked, the first being the landmark.
         By default half a year, or about a twentieth of the fitted follow-up if no unit is stated.
     min_gap
-        The least time from one exam, past or planned, to one that a threshold calls for.
+        The least time from one exam, past or planned, to one that a threshold calls for. A fixed
+        schedule is followed as it is given.
     final_exam
         Whether every schedule ends with an exam at `until`, as by default in ``exam_frontier``.
 
@@ -95,9 +99,25 @@ def plan_exams(
     >>> plan_exams(idata, patient, threshold=0.1, min_gap=1, until=10)  # doctest: +SKIP
     """
     sampling = Sampling.of(idata, draws, samples, random_seed)
-    at = Landmarks.of(idata, cohort, landmark)
+    at = Landmarks.of(idata, cohort, landmark, steps)
+    fixed = _read_schedules(at, exams)
+    return _plan_table(at, sampling, threshold, fixed, until, every, min_gap, final_exam, exam)
+
+
+def _plan_table(
+    at: Landmarks,
+    sampling: Sampling,
+    threshold: Any,
+    fixed: Mapping[str, np.ndarray],
+    until: Any,
+    every: float | None,
+    min_gap: float,
+    final_exam: bool,
+    exam: Mapping[str, Any] | None,
+) -> pd.DataFrame:
+    """The table of ``plan_exams``. Each ``fixed`` schedule is shaped (subjects, exams)."""
     accuracy = exam_accuracy(at.design, exam)(sampling.draws)
-    thresholds, fixed = _read_thresholds(threshold), _read_schedules(at, exams)
+    thresholds = _read_thresholds(threshold)
     if not thresholds and not fixed:
         raise ModelError("Give a risk threshold=, as 0.1, or fixed exams=, as [3, 4, 6].")
     if not (is_number(min_gap) and min_gap >= 0):
@@ -168,6 +188,7 @@ def exam_frontier(
     min_gap: float = 0,
     final_exam: bool = True,
     exam: Mapping[str, Any] | None = None,
+    steps: Steps = None,
     delay_weight: float | None = None,
     max_delay: float = math.inf,
     draws: int | None = 200,
@@ -178,11 +199,11 @@ def exam_frontier(
 
     Parameters
     ----------
-    idata, cohort, landmark, threshold, until, every, min_gap, exam, draws, samples, random_seed
+    idata, cohort, landmark, threshold, until, every, min_gap, exam, steps
         As for ``plan_exams``.
     exams
         Fixed schedules to compare. If the unit of time is stated, by default yearly exams, and
-        exams at years 1, 2, 4, 6 and so on; ``{}`` for none.
+        exams at years 1, 2, 4, 6 and so on, counted from each subject's entry; ``{}`` for none.
     final_exam
         Whether every schedule ends with an exam at `until`. Unlike in ``plan_exams`` that is the
         default, since without one a sparse schedule's delay leaves out the cases it never finds.
@@ -191,6 +212,8 @@ def exam_frontier(
         if no unit is stated.
     max_delay
         The longest expected delay that the best schedule may have.
+    draws, samples, random_seed
+        As for ``predict_risk``.
 
     Returns
     -------
@@ -199,22 +222,19 @@ def exam_frontier(
         fewer exams and less delay. ``distance``: sqrt((exams - 1)**2 + (weight x delay)**2), from
         the ideal of one exam with no delay. ``best``: the nearest within `max_delay`, if any.
     """
-    at = Landmarks.of(idata, cohort, landmark)
+    sampling = Sampling.of(idata, draws, samples, random_seed)
+    at = Landmarks.of(idata, cohort, landmark, steps)
     year = _year(at)
     delay_weight = 1 / (year or 1) if delay_weight is None else delay_weight
     if not (is_number(delay_weight) and delay_weight >= 0):
         raise ModelError(f"delay_weight must be a number, 0 or more, not {delay_weight!r}.")
     if not ((is_number(max_delay) or max_delay == math.inf) and max_delay > 0):
         raise ModelError(f"max_delay must be a time above 0, not {max_delay!r}.")
+    fixed = _read_schedules(at, exams)
     if exams is None and year:
         until = at.design.clock.end / at.scale if until is None else until
-        years = np.arange(1, min(_read_end(at, until, {}).max() / year, MOST_VISITS) + 2)
-        exams = {"yearly": years * year, "years 1, 2, 4, 6, ...": np.r_[1, years[1::2]] * year}
-    table = plan_exams(
-        idata, cohort, landmark, threshold=threshold, exams=exams, until=until, every=every,
-        min_gap=min_gap, final_exam=final_exam, exam=exam, draws=draws, samples=samples,
-        random_seed=random_seed,
-    )  # fmt: skip
+        fixed = _protocols(at, _read_end(at, until, {}), year)
+    table = _plan_table(at, sampling, threshold, fixed, until, every, min_gap, final_exam, exam)
     count, delay = (table[name].to_numpy().reshape(len(at), -1, 1) for name in _MEASURES[:2])
     no_worse = (count.mT <= count) & (delay.mT <= delay)
     beaten = (no_worse & ((count.mT < count) | (delay.mT < delay))).any(axis=2)
@@ -273,6 +293,14 @@ def _follow(
 def _year(at: Landmarks) -> float | None:
     unit = at.unit or at.design.unit
     return DAYS_IN["years"] / DAYS_IN[unit] if unit else None
+
+
+def _protocols(at: Landmarks, end: np.ndarray, year: float) -> dict[str, np.ndarray]:
+    """Two usual fixed schedules, each long enough to reach the end."""
+    origin = protocol_origin(at.design, at.known) / at.scale
+    years = np.arange(1, min(max((end - origin).max() / year, 0), MOST_VISITS) + 2)
+    named = {"yearly": years, "years 1, 2, 4, 6, ...": np.r_[1, years[1::2]]}
+    return {name: origin[:, None] + year * counts for name, counts in named.items()}
 
 
 def _read_thresholds(threshold: Any) -> list[float]:
@@ -337,12 +365,13 @@ def _lay_out(
     times = np.hstack(parts)
     order = times.argsort(axis=1, kind="stable")
     times, owner = np.take_along_axis(times, order, axis=1), owner[order]
-    final = (owner == len(parts) - 1) & final_exam & (end > start)
+    to_come = at.to_come(times)
+    final = (owner == len(parts) - 1) & final_exam & to_come
     # A visit too near a final exam cannot have one of its own.
     room = (times < end) & (end - times >= min_gap - ROUNDING * end) if final_exam else times <= end
     optional, never = (owner == 0) & room, np.zeros(times.shape, bool)
     plans = [_Plan(f"risk >= {100 * t:g}%", t, final, optional) for t in thresholds]
     for k, name in enumerate(fixed, start=1):
-        own = (owner == k) & (times > start) & ((times < end) if final_exam else (times <= end))
+        own = (owner == k) & to_come & ((times < end) if final_exam else (times <= end))
         plans.append(_Plan(name, math.nan, own | final, never))
     return np.clip(times, start, end), plans

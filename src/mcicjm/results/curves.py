@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Collection, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from mcicjm.data.times import ROUNDING
 from mcicjm.design import Design
-from mcicjm.errors import ExtrapolationWarning, ModelError, suggest
+from mcicjm.design.extrapolation import (
+    warn_after_follow_up,
+    warn_before_follow_up,
+    warn_outside_readings,
+)
+from mcicjm.errors import ModelError, suggest
 from mcicjm.results.intervals import interval
 
 GRID_POINTS = 101
 MOST_NUMBERS = 5e7
-_PACKAGE = str(Path(__file__).parents[1])
 _COLUMNS = {"event", "stratum", "marker", "profile", "time", "draw", "value", "risk", "kind"}
-_COLUMNS |= {"hazard", "cumulative_hazard", "lower", "upper"}
+_COLUMNS |= {"hazard", "cumulative_hazard", "lower", "upper", "start"}
 
 
 def read_times(times: ArrayLike, negative: bool = False) -> np.ndarray:
@@ -36,20 +37,30 @@ def read_times(times: ArrayLike, negative: bool = False) -> np.ndarray:
     return np.unique(given.astype(float))
 
 
-def curve_times(design: Design, times: ArrayLike | None, negative: bool = False) -> np.ndarray:
-    """The times asked for, with a warning past the fitted follow-up, or else a grid over it."""
+def curve_times(design: Design, times: ArrayLike | None) -> np.ndarray:
+    """The times asked for, with a warning outside the fitted follow-up, or else a grid over it."""
     if times is None:
-        return np.linspace(0, design.clock.end, GRID_POINTS)
-    found = read_times(times, negative)
-    if found[-1] > design.clock.end * (1 + ROUNDING):
-        warnings.warn(
-            f"Time {found[-1]:g} is past the longest follow-up in the fit, {design.clock.end:g}. "
-            "There trajectories continue as their formulas do (a spline as a straight line), and "
-            "a spline or piecewise baseline hazard stays level.",
-            ExtrapolationWarning,
-            skip_file_prefixes=(_PACKAGE,),
-        )
+        return np.linspace(*design.clock, GRID_POINTS)
+    found = read_times(times)
+    warn_before_follow_up(design, found)
+    warn_after_follow_up(design, found)
     return found
+
+
+def marker_times(
+    design: Design, markers: Collection[str], times: ArrayLike | None
+) -> dict[str, np.ndarray]:
+    """By marker, the times asked for, with a warning outside its readings, or a grid over them."""
+    if times is None:
+        ranges = {name: design.read_between(name) for name in markers}
+        # Readings that were all taken at one time leave only the follow-up to draw a curve over.
+        return {
+            name: np.linspace(*(ends if ends[0] < ends[1] else design.clock), GRID_POINTS)
+            for name, ends in ranges.items()
+        }
+    found = read_times(times, negative=True)
+    warn_outside_readings(design, markers, found)
+    return dict.fromkeys(markers, found)
 
 
 def choose(option: str, name: str | None, valid: Collection[str]) -> list[str]:

@@ -47,7 +47,8 @@ def baseline_hazard(
     event
         One event. By default, all.
     cumulative
-        Whether to integrate the hazard from time 0. That is not a risk: see ``predict_risk``.
+        Whether to integrate the hazard from the earliest entry in the fit, before which the result
+        is 0. That is not a risk: see ``cumulative_incidence``.
     prob
         The probability inside the pointwise equal-tailed interval.
     draws
@@ -65,13 +66,13 @@ def baseline_hazard(
     Warns
     -----
     ExtrapolationWarning
-        For times past the fitted follow-up.
+        For times outside the fitted follow-up.
     """
     design, vectors = design_of(idata), pick_draws(idata, draws)
     hazards = [design.hazards[name] for name in choose("event", event, design.hazards)]
-    grid = curve_times(design, times)
-    singular = [h.name for h in hazards if not np.isfinite(h.baseline.basis(np.zeros(1))).all()]
-    if singular and grid[0] == 0 and not cumulative:
+    grid, start = curve_times(design, times), design.clock.start
+    singular = [h.name for h in hazards if not np.isfinite(h.baseline.basis(grid[:1])).all()]
+    if singular and not cumulative:
         if times is not None:
             raise ModelError(
                 f"The baseline hazard of {singular[0]!r} is not defined at time 0. "
@@ -81,7 +82,7 @@ def baseline_hazard(
 
     if profile is None:
         check_size(len(grid) * sum(len(h.suffixes) for h in hazards), len(vectors))
-        values = {h.name: _of_strata(h, vectors, grid, cumulative) for h in hazards}
+        values = {h.name: _of_strata(h, vectors, start, grid, cumulative) for h in hazards}
         strata = {h.name: np.arange(len(h.suffixes)) for h in hazards}
         keys = {h.name: {"time": np.tile(grid, len(h.suffixes))} for h in hazards}
     else:
@@ -108,32 +109,38 @@ def _covariates(design: Design, hazards: list[Hazard]) -> list[str]:
     return variables_of([*own, *linked])
 
 
-def _segments(times: np.ndarray, cases: int, cumulative: bool, singular: bool) -> Segments:
-    """Stretches from 0 that include one ending at each time, or just points at the times."""
-    upper = np.union1d(times, np.linspace(0, times[-1], _PIECES + 1)) if cumulative else times
-    if cumulative and singular and times[-1] > 0:
-        # No rule follows an infinite hazard from 0, but any does over a fourfold stretch of time.
-        steps = 40 + np.log(times[-1] / times[times > 0][0]) / np.log(4)
-        upper = np.union1d(upper, times[-1] / 4 ** np.arange(1, steps))
-    lower = np.r_[0, upper[:-1]] if cumulative else upper
+def _segments(
+    start: float, times: np.ndarray, cases: int, cumulative: bool, singular: bool
+) -> Segments:
+    """Stretches from ``start`` that include one ending at each time, or the times as points."""
+    lower = upper = times
+    if cumulative:
+        end = max(times[-1], start)
+        upper = np.union1d(times, np.linspace(start, end, _PIECES + 1))
+        if singular and end > 0:
+            # No rule follows an infinite hazard from 0, but any does over a fourfold stretch.
+            steps = 40 + np.log(end / min(times[times > 0], default=end)) / np.log(4)
+            upper = np.union1d(upper, end / 4 ** np.arange(1, steps))
+        upper = upper[upper >= start]
+        lower = np.r_[start, upper[:-1]]
     return Segments(np.arange(cases).repeat(len(upper)), *np.tile([lower, upper], cases))
 
 
 def _accumulate(integrals: np.ndarray, segments: Segments, times: np.ndarray) -> np.ndarray:
-    """Running totals at the times, of one case's segments on the last axis."""
+    """Running totals at the times, of one case's segments on the last axis. The first is empty."""
     ends = np.searchsorted(segments.upper[: integrals.shape[-1]], times)
     return integrals.cumsum(axis=-1)[..., ends]
 
 
 def _of_strata(
-    hazard: Hazard, vectors: np.ndarray, times: np.ndarray, cumulative: bool
+    hazard: Hazard, vectors: np.ndarray, start: float, times: np.ndarray, cumulative: bool
 ) -> np.ndarray:
     """The baseline proper, shaped (draws, strata x times)."""
     baseline, size = hazard.baseline, len(hazard.baseline.names())
     weights = vectors[:, hazard.first_weight :][:, : size * len(hazard.suffixes)].reshape(-1, size)
     if not cumulative:
         return np.exp(baseline.log_hazard(times, weights)).reshape(len(vectors), -1)
-    segments = _segments(times, 1, cumulative, baseline.warp > 1)
+    segments = _segments(start, times, 1, cumulative, baseline.warp > 1)
     breaks = [(np.zeros(1), np.array([jump])) for jump in baseline.jumps()]
     width = baseline.panel_width()
     panels = make_panels(segments, breaks, width, baseline.warp, np.zeros(1, int), _ORDER)
@@ -160,7 +167,7 @@ def _of_profiles(
 
     arrays = make_arrays(design, design.conform(profile_cohort(design, profiles)))
     singular = any(hazard.baseline.warp > 1 for hazard in design.hazards.values())
-    segments = _segments(times, len(profiles), cumulative, singular)
+    segments = _segments(design.clock.start, times, len(profiles), cumulative, singular)
     evaluator = Evaluator(arrays)
     graphs = evaluator.hazards(segments, order=_ORDER if cumulative else 7)
     chosen = [graphs[hazard.name] for hazard in hazards]

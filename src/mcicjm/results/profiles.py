@@ -10,6 +10,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from mcicjm.data import CENSORED, Cohort
+from mcicjm.data.additions import with_entry
 from mcicjm.design import Design
 from mcicjm.design.expressions import variable_name
 from mcicjm.design.factors import Factor
@@ -111,17 +112,21 @@ def complete_profiles(design: Design, profile: Profiles) -> pd.DataFrame:
     return pd.DataFrame(completed, pd.RangeIndex(len(rows)) if index is None else index)
 
 
-def profile_cohort(design: Design, profile: Profiles, times: ArrayLike = ()) -> Cohort:
+def profile_cohort(
+    design: Design, profile: Profiles, times: ArrayLike = (), start: float | None = None
+) -> Cohort:
     """A cohort with a subject per profile, with ids 0, 1, ... in the profiles' order.
 
-    Each has a visit with no readings at time 0 and at each of ``times``, no exam and no event,
-    and is followed to the last visit. Covariates that may change are held at the profile's value.
+    Each enters at ``start``, by default the fit's. It has a visit with no readings then and at
+    each of ``times``, no exam and no event, and is followed to the last visit. Covariates that may
+    change are held at the profile's value.
     """
     subjects = complete_profiles(design, profile).reset_index(drop=True)
     for name in subjects.columns:
         if name in design.kinds and (levels := design.kinds[name].levels):
             subjects[name] = pd.Categorical(subjects[name], levels, ordered=True)
-    ids, visits = np.arange(len(subjects)), np.union1d(times, [0.0])
+    start = design.clock.start if start is None else start
+    ids, visits = np.arange(len(subjects)), np.union1d(times, [start])
     id, time = design.id_name, design.time_name
     keys = {id: np.repeat(ids, len(visits)), time: np.tile(visits, len(ids))}
     readings = [name for response in design.responses.values() for name in response.variables]
@@ -130,4 +135,5 @@ def profile_cohort(design: Design, profile: Profiles, times: ArrayLike = ()) -> 
     roles: dict[str, Any] = {"id": id, "time": time, "unit": design.unit}
     if "status" in subjects:  # as a covariate, so the real status needs another column
         subjects["end status"], roles["status"] = CENSORED, "end status"
-    return Cohort(subjects.assign(**{id: ids, time: visits[-1]}), measurements, exams, **roles)
+    subjects = subjects.assign(**{id: ids, time: visits[-1]})
+    return with_entry(Cohort(subjects, measurements, exams, **roles), start)

@@ -15,7 +15,7 @@ from mcicjm.design import Arrays, Design, make_arrays
 from mcicjm.design.frames import Frame
 from mcicjm.errors import ModelError
 from mcicjm.fits import design_of
-from mcicjm.results.curves import check_size, choose, curve_table, curve_times, profile_keys
+from mcicjm.results.curves import check_size, choose, curve_table, marker_times, profile_keys
 from mcicjm.results.draws import pick_draws
 from mcicjm.results.fitted import Fitted, FittedDraws
 from mcicjm.results.profiles import (
@@ -56,7 +56,7 @@ def mean_trajectory(
         Covariates, as a dict, or several profiles as a dict of lists, a list of dicts or a
         DataFrame. One left out takes its mean in the fitted cohort, or its commonest label.
     times
-        By default, a grid over the fitted follow-up.
+        By default, a grid from each marker's first fitted reading to its last.
     marker
         One marker. By default, all.
     scale
@@ -79,24 +79,28 @@ def mean_trajectory(
     Warns
     -----
     ExtrapolationWarning
-        For times past the fitted follow-up.
+        For times outside a marker's fitted readings, or past the fitted follow-up.
     """
     design, vectors = design_of(idata), pick_draws(idata, draws)
     markers, profiles = _markers(design, marker, scale), complete_profiles(design, profile)
-    grid = curve_times(design, times, negative=True)
-    check_size(len(grid) * len(profiles) * len(markers), max(len(vectors), 200))
-    arrays = make_arrays(design, design.conform(profile_cohort(design, profiles, grid)))
-    frame = arrays.table.slots(np.flatnonzero(np.isin(arrays.table.cohort.visit_time, grid)))
+    grids = marker_times(design, markers, times)
+    every = np.unique(np.concatenate(list(grids.values())))
+    check_size(sum(map(len, grids.values())) * len(profiles), max(len(vectors), 200))
+    arrays = make_arrays(design, design.conform(profile_cohort(design, profiles, every)))
+    frames = {
+        name: arrays.table.slots(np.flatnonzero(np.isin(arrays.table.cohort.visit_time, grid)))
+        for name, grid in grids.items()
+    }
     effects = np.zeros((len(vectors), len(design.effects), len(profiles)))
-    curves = _evaluate(arrays, dict.fromkeys(markers, frame), Fitted(vectors, effects, {}), scale)
+    curves = _evaluate(arrays, frames, Fitted(vectors, effects, {}), scale)
     used = variables_of(factor for name in markers for factor in design.marker_factors(name))
     used += [column for name in markers for column in family_columns(design, name)]
     if scale == "original":
         used += [v for name in markers for v in design.responses[name].variables if v in profiles]
-    keys = profile_keys(profiles[list(dict.fromkeys(used))], grid)
-    tables = [
-        _table(arrays, {"marker": n, **keys}, curves[n], scale, prob, by_draw) for n in markers
-    ]
+    shown, tables = profiles[list(dict.fromkeys(used))], []
+    for name, grid in grids.items():
+        keys = {"marker": name, **profile_keys(shown, grid)}
+        tables.append(_table(arrays, keys, curves[name], scale, prob, by_draw))
     return pd.concat(tables, ignore_index=True)
 
 
@@ -138,7 +142,7 @@ def fitted_trajectories(
     cohort = design.conform(cohort)
     fitted.positions(cohort)
     at_visits = isinstance(times, str) and times == "visits"
-    grid = None if at_visits or times is None else curve_times(design, times, negative=True)
+    grid = None if at_visits or times is None else marker_times(design, markers, times)[markers[0]]
     by_visit = {name: _visit_covariates(design, name, scale) for name in markers}
     for name, covariates in by_visit.items():
         if covariates and grid is not None:

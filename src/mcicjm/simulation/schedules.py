@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from mcicjm.data import CENSORED, Cohort
+from mcicjm.data.additions import with_entry
 from mcicjm.data.records import Roles
 from mcicjm.data.tables import Table
 from mcicjm.design import Design
+from mcicjm.design.entry import lacks_entry
+from mcicjm.design.extrapolation import warn_before_follow_up
 from mcicjm.errors import DataError, ModelError, first_few, suggest
 from mcicjm.spec.base import is_number
 
@@ -30,7 +33,8 @@ def due(marker: str) -> str:
 class Entrants:
     """The subjects in order of id, with no outcome yet.
 
-    ``given`` is the user's table, and ``order`` its rows in order of id.
+    ``given`` is the user's table, and ``order`` its rows in order of id. ``history`` is how
+    far back each subject attends the visits of a common schedule.
     """
 
     given: Table
@@ -39,6 +43,7 @@ class Entrants:
     entry: np.ndarray
     roles: Roles
     unit: str | None
+    history: np.ndarray
 
     @classmethod
     def read(cls, design: Design, subjects: Any, entry_time: str | None) -> Entrants:
@@ -61,8 +66,18 @@ class Entrants:
         given = Table.open("subjects", subjects, roles.id)
         order = given.order()
         frame = given.frame.drop(columns=[roles.exit, roles.status], errors="ignore")
-        entry = Cohort(frame, id=roles.id, time=roles.time, entry_time=roles.entry).entry_time
-        return cls(given, order, frame.iloc[order].reset_index(drop=True), entry, roles, unit)
+        cohort = Cohort(frame, id=roles.id, time=roles.time, entry_time=roles.entry)
+        frame, start = frame.iloc[order].reset_index(drop=True), design.clock.start
+        if lacks_entry(design, cohort):
+            cohort = with_entry(cohort, start)
+            roles = replace(roles, entry=cohort.roles.entry)
+            frame[roles.entry] = start
+        entry = cohort.entry_time
+        warn_before_follow_up(design, entry, "Entry at time")
+        # Those who are followed from the start have a history, if the fit's subjects have one.
+        first = min([start, *(design.read_between(marker)[0] for marker in design.markers)])
+        history = np.where(entry == start, first, entry)
+        return cls(given, order, frame, entry, roles, unit, history)
 
     def __len__(self) -> int:
         return len(self.order)
@@ -132,9 +147,9 @@ def read_schedule(name: str, schedule: Any, entrants: Entrants) -> pd.DataFrame:
     if common:
         rows = np.tile(np.argsort(times, kind="stable"), len(entrants))
         subject = np.repeat(np.arange(len(entrants)), len(times))
-        entry = entrants.entry[subject]
-        # Times before the origin are history for those followed from it; others skip to entry.
-        begun = (times[rows] >= entry) | (entry == 0)
+        earliest = entrants.history if name == "visits" else entrants.entry
+        # Times below 0 are always history for those followed from 0. Late entrants skip ahead.
+        begun = (times[rows] >= earliest[subject]) | (entrants.entry[subject] == 0)
         rows, subject = rows[begun], subject[begun]
     else:
         owners = np.argsort(entrants.order)[table.owners(entrants.given)]
@@ -244,6 +259,6 @@ def censoring_times(
     if (wrong := ~(np.isfinite(end) & (end >= entry))).any():
         raise DataError(
             f"censoring gives id {first_few(entrants.ids(wrong))} no finite time at or after "
-            "entry. It counts from time 0, like the schedules."
+            "entry. It is on the clock of the schedules, and not a length of follow-up."
         )
     return end

@@ -152,7 +152,7 @@ def _flexible_model(idata: xr.DataTree, cohort: Cohort, baseline: Baseline | Non
     hidden = str(design.model.hidden)
     require_fitted(idata, cohort)
     options = {f.name: getattr(design.model, f.name) for f in dataclasses.fields(Description)}
-    baseline = baseline or PiecewiseConstant(_exam_cuts(cohort.exam_time))
+    baseline = baseline or PiecewiseConstant(_exam_cuts(cohort.exam_time, design.clock.start))
     event = dataclasses.replace(design.model.events[hidden], baseline=baseline)
     events = {**design.model.events, hidden: event}
     model = dataclasses.replace(JointModel(**options), events=events, priors={})
@@ -166,13 +166,13 @@ def _flexible_model(idata: xr.DataTree, cohort: Cohort, baseline: Baseline | Non
     return dataclasses.replace(model, priors=priors)
 
 
-def _exam_cuts(times: np.ndarray) -> list[float]:
+def _exam_cuts(times: np.ndarray, start: float) -> list[float]:
     """Times at which exams are common, not too close together, and short of the last."""
     if not len(times):
         return []
-    cuts, last = [0.0], np.quantile(times, 0.99)
+    cuts, last = [start], np.quantile(times, 0.99)
     for time in np.quantile(times, np.linspace(0.02, 0.98, 49), method="inverted_cdf"):
-        if min(time - cuts[-1], last - time) > last / _MOST_PIECES:
+        if min(time - cuts[-1], last - time) > (last - start) / _MOST_PIECES:
             cuts.append(float(time))
     return cuts[1:]
 

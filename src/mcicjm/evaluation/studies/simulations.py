@@ -136,7 +136,8 @@ def simulation_study(
         raise ModelError(f"The cohorts are in {first.unit}, but the truth is in {unit}.")
     for label, model in labelled.items():
         _check_model(label, model, design_of(truth), [first, second])
-    grid = round_times(first, [0.1, 0.3, 0.5, 0.7, 0.9]) if times is None else read_times(times)
+    usual = round_times(first.exit_time, first.entry_time.min(), [0.1, 0.3, 0.5, 0.7, 0.9])
+    grid = usual if times is None else read_times(times)
     task = _Task(simulate, truth, grid, prob, int(random_seed))
     task.hazards(truth)
     manifest = {

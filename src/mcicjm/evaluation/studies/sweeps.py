@@ -22,8 +22,8 @@ from mcicjm.evaluation.runner import check_fit_options, run_many
 from mcicjm.evaluation.scores.comparison import LEAST_DRAWS, compare, loo
 from mcicjm.model import JointModel
 from mcicjm.prediction import cumulative_incidence
+from mcicjm.prediction.population import incidence_times
 from mcicjm.results import hazard_ratios
-from mcicjm.results.curves import read_times
 from mcicjm.results.intervals import interval
 from mcicjm.results.parameters import check_amounts
 from mcicjm.spec import By, Prior
@@ -45,7 +45,8 @@ class Sweep:
         Indexed by (sensitivity, event, term), as ``hazard_ratios`` gives them.
     risks : pandas.DataFrame
         Indexed by (sensitivity, event, time): the cohort's average ``risk`` of each event coming
-        first, with ``lower`` and ``upper``. For the hidden event that is its onset, found or not.
+        first, from the sweep's start, with ``lower`` and ``upper``. For the hidden event that is
+        its onset, found or not.
     comparison : pandas.DataFrame
         By sensitivity, ``compare`` of the events given the markers.
     """
@@ -89,6 +90,7 @@ def sweep_sensitivity(
     sensitivities: Iterable[Sensitivity] | Mapping[Any, Sensitivity],
     *,
     times: ArrayLike | None = None,
+    start: float | None = None,
     per: Mapping[Any, float] | None = None,
     prob: float = 0.95,
     random_seed: int | np.random.Generator | None = None,
@@ -109,6 +111,8 @@ def sweep_sensitivity(
     times
         When to give the absolute risks. By default, at about the median and the 90th percentile
         of follow-up.
+    start
+        From when they count, as for ``cumulative_incidence``. By default, the earliest entry.
     per, prob
         As for ``hazard_ratios``.
     random_seed
@@ -146,9 +150,12 @@ def sweep_sensitivity(
     terms = [p.key for p in design.layout.parameters if p.group == COEFFICIENTS]
     check_amounts(per, [key for key in terms if key[0] in design.hazards])
     interval(np.zeros(1), prob)
-    grid = round_times(seen, [0.5, 0.9]) if times is None else read_times(times)
+    if times is None:
+        begin = incidence_times(design, start, None)[0]
+        times = round_times(seen.exit_time[seen.exit_time >= begin], begin, [0.5, 0.9])
+    grid = incidence_times(design, start, times)[1]
 
-    task = partial(_fit_and_score, cohort, grid, prob)
+    task = partial(_fit_and_score, cohort, grid, start, prob)
     seed, counted = whole_seed(random_seed), "sensitivities" if progress else None
     results = run_many(
         task, models.items(), workers=workers, counted=counted, random_seed=seed, **fit_options
@@ -164,12 +171,12 @@ def sweep_sensitivity(
     )
 
 
-def round_times(cohort: Cohort, levels: ArrayLike) -> np.ndarray:
-    """Quantiles of the ends of follow-up, rounded down to two digits."""
-    times = np.quantile(cohort.exit_time, np.asarray(levels))
-    times = times[times > 0]
-    step = 10.0 ** (np.floor(np.log10(times)) - 1)
-    return np.unique([float(f"{time:.2g}") for time in np.floor(times / step + 1e-9) * step])
+def round_times(ends: np.ndarray, start: float, levels: ArrayLike) -> np.ndarray:
+    """Quantiles of the ends of follow-up, rounded down to two digits of the time since start."""
+    times = np.quantile(ends, np.asarray(levels))
+    times = times[times > start]
+    step = 10.0 ** (np.floor(np.log10(times - start) + 1e-9) - 1)
+    return np.unique([float(f"{time:.12g}") for time in np.floor(times / step + 1e-9) * step])
 
 
 def _labelled(given: Any) -> dict[str, Sensitivity]:
@@ -207,12 +214,17 @@ def _with_sensitivity(model: JointModel, hidden: str, sensitivity: Sensitivity) 
 
 
 def _fit_and_score(
-    cohort: Cohort, times: np.ndarray, prob: float, item: tuple[str, JointModel], **options: Any
+    cohort: Cohort,
+    times: np.ndarray,
+    start: float | None,
+    prob: float,
+    item: tuple[str, JointModel],
+    **options: Any,
 ) -> tuple[xr.DataTree, pd.DataFrame, Any]:
     label, model = item
     with warnings.catch_warnings(record=True) as heard:
         idata = model.fit(cohort, **options)
-        risks = cumulative_incidence(idata, times=times, over=cohort, prob=prob)
+        risks = cumulative_incidence(idata, times=times, start=start, over=cohort, prob=prob)
         score = loo(idata, cohort, part="events")
     for warning in heard:
         warnings.warn(f"Sensitivity {label}: {warning.message}", warning.category, stacklevel=1)
