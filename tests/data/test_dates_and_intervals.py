@@ -33,6 +33,7 @@ def dated():
 
 def from_dates(tables, **options):
     defaults = {"events": {"treatment": "rx", "death": "dod"}, "unit": "days"}
+    defaults["after_last_seen"] = "keep"
     return Cohort.from_dates(*tables, origin="diagnosis", last_seen="seen", **defaults | options)
 
 

@@ -12,10 +12,11 @@ import pandas as pd
 
 from mcicjm.data.columns import Column, counted
 from mcicjm.data.limits import Limits, censoring_note, could_be_readings, parse_limits, read_marker
-from mcicjm.data.outcomes import CENSORED, read_results, read_status
+from mcicjm.data.outcomes import CENSORED, listed, read_results, read_status
 from mcicjm.data.records import TABLES, Records, Roles, Rows, tally
 from mcicjm.data.tables import Table, is_single_precision, open_tables, row_order
 from mcicjm.data.times import ROUNDING, SINGLE_ROUNDING, snap, unit_name
+from mcicjm.data.watches import if_any_early, read_watches, refuse_unwatched, watched_event
 from mcicjm.errors import DataError, Problems, suggest
 
 
@@ -74,6 +75,7 @@ class _Checker:
         self.limits: dict[str, Limits] = {}
         self.exit: np.ndarray | None = None
         self.status: np.ndarray | None = None
+        self.watched: dict[str, np.ndarray] = {}
 
     def run(self, frames: dict[str, Any]) -> Records:
         options, roles = self.options, self.roles
@@ -96,11 +98,12 @@ class _Checker:
         order = subjects.order()
         visits, exams = (_sorted(read.get(name), order) for name in TABLES[1:])
         entry = self.entry[order]
+        exit = _last_seen(entry, visits, exams) if self.exit is None else self.exit[order]
         records = Records(
             roles=roles,
             ids=_plain_index(subjects.id.values.iloc[order]),
             entry=entry,
-            exit=_last_seen(entry, visits, exams) if self.exit is None else self.exit[order],
+            exit=exit,
             status=None if self.status is None else self.status[order],
             others=self._others(subjects).iloc[order].reset_index(drop=True).copy(),
             visits=visits,
@@ -108,6 +111,7 @@ class _Checker:
             unit=None if options.unit is None else unit_name(options.unit),
             limits=self.limits,
             notes=tuple(self.notes),
+            watched=if_any_early({name: end[order] for name, end in self.watched.items()}, exit),
         )
         return records.noting(*_censoring_notes(records))
 
@@ -144,7 +148,10 @@ class _Checker:
         }
 
     def _others(self, table: Table) -> pd.DataFrame:
-        return table.frame.loc[:, ~table.frame.columns.isin(self.roles.of(table.name))]
+        fixed = self.roles.of(table.name)
+        if table.name == "subjects":
+            fixed += [name for name in table.frame if watched_event(name) is not None]
+        return table.frame.loc[:, ~table.frame.columns.isin(fixed)]
 
     def _times(self, column: Column) -> np.ndarray:
         times = column.numbers()
@@ -183,6 +190,12 @@ class _Checker:
             with self.problems.collect():
                 options = self.options
                 self.status = read_status(subjects[roles.status], options.censored, options.codes)
+        with self.problems.collect():
+            self.watched = read_watches(subjects, ignored=listed(self.options.censored))
+            if self.status is not None and self.exit is not None:
+                for name, end in self.watched.items():
+                    self.watched[name] = snap(end, self.exit, self.rounding)
+                refuse_unwatched(self.status, self.exit, self.watched, subjects.id.ids)
 
     def _read_rows(self, table: Table, subjects: Table | None) -> Rows | None:
         owners = times = results = None
@@ -196,6 +209,8 @@ class _Checker:
             with self.problems.collect():
                 results = read_results(table[self.roles.result])
                 keep &= ~np.isnan(results)
+        if times is not None and owners is not None:
+            times = snap(times, self.entry[owners], self.rounding)
         if times is not None and owners is not None and self.exit is not None:
             times = snap(times, self.exit[owners], self.rounding)
             late = times > self.exit[owners]

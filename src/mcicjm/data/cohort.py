@@ -13,7 +13,8 @@ from numpy.typing import ArrayLike
 from mcicjm.data import description
 from mcicjm.data.checking import Options, check_tables
 from mcicjm.data.columns import Column
-from mcicjm.data.dates import Dates, records_from_dates
+from mcicjm.data.dates import records_from_dates
+from mcicjm.data.endings import Dates
 from mcicjm.data.intervals import records_from_intervals
 from mcicjm.data.limits import Readings
 from mcicjm.data.outcomes import CENSORED, event_name, read_status
@@ -33,7 +34,8 @@ class Cohort:
     subjects : pandas.DataFrame
         One row per subject: id, end of follow-up, status and baseline covariates. A cohort for
         prediction needs no status, and then no end of follow-up: it is taken to be the subject's
-        last measurement or exam.
+        last measurement or exam. If events went unrecorded before that end, the time is in a
+        column ``watched_until``, or ``watched_until_death`` and so on for a single event.
     measurements : pandas.DataFrame, optional
         One row per visit: id, time, a column per marker, and time-varying covariates.
     exams : pandas.DataFrame, optional
@@ -111,12 +113,13 @@ class Cohort:
         origin: str,
         events: Mapping[str, str] | None = None,
         last_seen: str | None = None,
+        closing: Mapping[str, Any] | None = None,
         date: str = "date",
         exam_date: str | None = None,
         hidden: str | None = None,
         entry: str | None = None,
         unit: str = "years",
-        after_last_seen: Literal["keep", "censor"] = "keep",
+        after_last_seen: Literal["refuse", "keep", "censor"] = "refuse",
         id: str = "id",
         result: str = "positive",
         after_exit: Literal["refuse", "drop"] = "refuse",
@@ -138,8 +141,12 @@ class Cohort:
             Each event's column of dates, empty for those who did not have it. Of two events on
             one day, the one listed first counts.
         last_seen : str, optional
-            The column with the date on which a subject with no event is censored. Without it the
-            cohort is for prediction: it has no status, and each record ends at its last row.
+            The column with the date of last contact, up to which events are known. With neither
+            this nor `events`, the cohort is for prediction, and each record ends at its last row.
+        closing : dict, optional
+            For each event that comes from a register, the last day that the register covers: a
+            date, or a column of `subjects`. Follow-up then runs on after `last_seen`, but only
+            for these events.
         date : str
             The column of dates in `measurements`.
         exam_date : str, optional
@@ -151,17 +158,22 @@ class Cohort:
             The column with the date of delayed entry.
         unit : {"days", "weeks", "months", "years"}
             The unit of the derived times.
-        after_last_seen : {"keep", "censor"}
-            Whether an event dated after `last_seen` counts, or the subject is censored there.
+        after_last_seen : {"refuse", "keep", "censor"}
+            What to do with any other event that is dated after `last_seen`. Keep it if, for those
+            without it, `last_seen` is the last day on which it would have been heard of. Censor
+            if `last_seen` is a cut-off. At a last visit, that drops every death between visits.
         after_exit : {"refuse", "drop"}
-            What to do with a censored subject's rows after `last_seen`.
+            What to do with rows after `last_seen`.
         id, result, missing_result, limits
             As for `Cohort`.
         """
         frames = {"subjects": subjects, "measurements": measurements, "exams": exams}
         events = {} if events is None else events
         exam_date = date if exam_date is None else exam_date
-        dates = Dates(origin, events, last_seen, date, exam_date, hidden, entry, after_last_seen)
+        dates = Dates(
+            origin, events, last_seen, date, exam_date, hidden, entry, after_last_seen,
+            {} if closing is None else closing,
+        )  # fmt: skip
         options = Options(
             id=id, result=result, unit=unit, after_exit=after_exit,
             missing_result=missing_result, limits=limits,
@@ -332,11 +344,18 @@ class Cohort:
         """Whether each exam was positive."""
         return _read_only(self._records.exams.positive)
 
+    @property
+    def watched_events(self) -> list[str]:
+        """The events that have an end of watch of their own, such as a register's closing date."""
+        return [event for event in self._records.watched if event]
+
     def watched_until(self, event: str) -> np.ndarray:
         """Up to when this event would have been recorded: for each subject, its exit or earlier."""
-        records = self._records
-        ends = {name.casefold(): end for name, end in records.watched.items()}
-        return np.clip(ends.get(event.casefold(), records.exit), records.entry, records.exit)
+        return _read_only(self._records.watched_until(event))
+
+    def assume_watched(self, until: ArrayLike = np.inf) -> Self:
+        """The cohort with no unrecorded event up to a time, as a prediction from then assumes."""
+        return self._of(self._records.assume_watched(time_for_each("until", until, len(self))))
 
     def names(self, table: str) -> list[str]:
         """The covariates and markers in ``"subjects"``, ``"measurements"`` or ``"exams"``."""
@@ -390,7 +409,10 @@ class Cohort:
         return self._of(self._records.with_column(table, name, values))
 
     def with_outcome(self, exit_time: ArrayLike, status: ArrayLike | None) -> Self:
-        """Replace the end of follow-up and the status, and cut the rows after the new end."""
+        """Replace the end of follow-up and the status, and cut the rows after the new end.
+
+        A subject whose follow-up gets longer counts as watched for every event throughout.
+        """
         records, labels = self._records, None
         if status is not None:
             values = pd.Series(np.broadcast_to(np.asarray(status, dtype=object), len(self)))

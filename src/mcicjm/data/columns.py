@@ -21,7 +21,7 @@ NUMBER = r"[+\-\u2212]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?"
 _NUMBER = re.compile(rf"{NUMBER}|[+-]?inf(?:inity)?", re.IGNORECASE)
 _LIMIT = re.compile(rf"[<>≤≥]=?\s*{NUMBER}")
 _COMMA = re.compile(r"[<>≤≥=\s]*[+\-\u2212]?[\d.,]*\d,\d+(?:\.\d+)?(?:[eE][+-]?\d+)?")
-_DATE = re.compile(r"\d{1,4}([-/.])(?:\d{1,2}|[A-Za-z]{3})\1\d{1,4}(?:[ T].*)?")
+DATE_AS_TEXT = re.compile(r"\d{1,4}([-/.])(?:\d{1,2}|[A-Za-z]{3})\1\d{1,4}(?:[ T].*)?")
 # A number with a unit, a currency or grouped digits; but "2a" and "1st" are labels.
 _QUANTITY = re.compile(
     rf"[$€£'=]\s*{NUMBER}|\d{{1,3}}(?:['\u2019\s]\d{{3}})+(?:\.\d+)?"
@@ -181,7 +181,9 @@ class Column:
         ):
             return False
         # Without plain numbers beside them, "<65" and ">=65" are the names of groups.
-        forms = [_COMMA, _DATE, _QUANTITY, _MARKED] + [_LIMIT] * (len(words) < len(self.cells))
+        forms = [_COMMA, DATE_AS_TEXT, _QUANTITY, _MARKED] + [_LIMIT] * (
+            len(words) < len(self.cells)
+        )
         numeric = [
             number(cell) is not None or any(form.fullmatch(str(cell)) for form in forms)
             for cell in self.cells
@@ -204,7 +206,7 @@ def _why_not_numbers(cells: list[Any]) -> tuple[str, str]:
         return "holds dates", from_dates
     if any(isinstance(cell, _DURATION_TYPES) for cell in cells):
         return "holds durations", "Make them numbers, as in column / pd.Timedelta(days=365.25)."
-    if found(_DATE):
+    if found(DATE_AS_TEXT):
         return "holds dates as text", f"Convert them with pd.to_datetime. {from_dates}"
     if found(_COMMA):
         return (

@@ -4,48 +4,27 @@ from __future__ import annotations
 
 import datetime
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from mcicjm.data.checking import Options, check_choice, check_names, check_tables
-from mcicjm.data.columns import Column, counted, number
+from mcicjm.data.columns import DATE_AS_TEXT, Column, counted, number
+from mcicjm.data.endings import Dates, Days, Ending, find_ending
 from mcicjm.data.outcomes import CENSORED, event_name, read_results
 from mcicjm.data.records import TABLES, Records, tally
 from mcicjm.data.tables import Table, open_tables, respelt
 from mcicjm.data.times import DAYS_IN, unit_name
-from mcicjm.errors import DataError, Problems, first_few
+from mcicjm.data.watches import OTHER_EVENTS, watch_column, watched_event
+from mcicjm.errors import DataError, Problems, first_few, suggest
 
 ENTRY_TIME = "entry_time"
 _FROM_NUMBERS = (
     'For a spreadsheet\'s day numbers, use pd.to_datetime(..., unit="D", origin="1899-12-30"); '
     'for numbers such as 20240131, format="%Y%m%d".'
 )
-
-
-@dataclass(frozen=True)
-class Dates:
-    """The arguments of ``Cohort.from_dates`` that say what each date means."""
-
-    origin: str
-    events: Mapping[str, str]
-    last_seen: str | None
-    date: str
-    exam_date: str
-    hidden: str | None
-    entry: str | None
-    after_last_seen: str
-
-    def subject_columns(self) -> list[tuple[str, str]]:
-        named = [("origin", self.origin)]
-        named += [] if self.last_seen is None else [("last_seen", self.last_seen)]
-        named += [("events", column) for column in self.events.values()]
-        return named + ([] if self.entry is None else [("entry", self.entry)])
-
-    def column_of(self, table: str) -> str:
-        return self.exam_date if table == "exams" else self.date
 
 
 class _Calendar:
@@ -115,10 +94,15 @@ def records_from_dates(frames: Mapping[str, Any], dates: Dates, options: Options
     notes = [note for table in tables.values() for note in table.notes]
     subjects = tables.pop("subjects")
 
-    days, row_days, owners = {}, {}, {}
+    days: dict[Any, np.ndarray] = {}
+    row_days, owners = {}, {}
     for option, name in dates.subject_columns():
         with problems.collect():
             days[name] = calendar.days(subjects[name], complete=option in ("origin", "entry"))
+    closing = {}
+    for event, given in dates.closing.items():
+        with problems.collect():
+            closing[event] = _closing_days(subjects, event, given, calendar)
     for name, table in tables.items():
         with problems.collect():
             row_days[name] = calendar.days(table[dates.column_of(name)], complete=True)
@@ -140,13 +124,30 @@ def records_from_dates(frames: Mapping[str, Any], dates: Dates, options: Options
     if dates.hidden is not None:
         positive &= row_days["exams"] >= origin[owners["exams"]]
         np.minimum.at(detected, owners["exams"][positive], row_days["exams"][positive])
-    if dates.last_seen is None:
-        end, status = np.full(len(origin), np.inf), np.full(len(origin), CENSORED)
-        derived, unused = {}, _outcome_columns(subjects, options, days)
-        notes += [f"Ignored subjects[{name!r}], as there is no last_seen=." for name in unused]
+    unused = [name for name in subjects.frame if watched_event(name) is not None]
+    unused = [name for name in unused if name not in days]
+    notes += [f"Ignored subjects[{name!r}]: see closing=." for name in unused]
+    if dates.last_seen is None and not dates.events:
+        status, derived = np.full(len(origin), CENSORED), {}
+        ending = Ending(np.full(len(origin), np.inf), status, np.zeros(len(origin), bool), {})
+        outcome = _outcome_columns(subjects, options, days)
+        notes += [f"Ignored subjects[{name!r}], as there is no last_seen=." for name in outcome]
+        unused += outcome
     else:
-        end, status = _outcome(subjects, dates, days, detected, notes)
-        derived, unused = {options.time: (end - origin) / per_unit, options.status: status}, []
+        seen = days.get(dates.last_seen, np.full(len(origin), np.nan))
+        if len(closing) == len(dates.events) > 0 and dates.hidden is None:
+            # No event depends on the last contact, so the last row can stand for a missing one.
+            last_row = origin.copy()
+            for name in tables:
+                np.maximum.at(last_row, owners[name], row_days[name])
+            seen = np.where(np.isnan(seen), last_row, seen)
+        ending = find_ending(subjects, dates, Days(days, closing, seen, detected), notes)
+        derived = {options.time: (ending.day - origin) / per_unit, options.status: ending.status}
+        # With no visits and no event but the registers', there is no clinic to keep watch.
+        if closing and (tables or len(closing) < len(dates.events)):
+            derived[watch_column(OTHER_EVENTS)] = (ending.watches[OTHER_EVENTS] - origin) / per_unit
+        for event in map(event_name, closing):
+            derived[watch_column(event)] = (ending.watches[event] - origin) / per_unit
     if dates.entry is not None:
         # Whoever entered before the origin was under observation from the origin on.
         derived[ENTRY_TIME] = np.maximum(days[dates.entry] - origin, 0) / per_unit
@@ -156,13 +157,19 @@ def records_from_dates(frames: Mapping[str, Any], dates: Dates, options: Options
         owner = owners[name]
         times = {options.time: (row_days[name] - origin[owner]) / per_unit}
         # A row after last_seen contradicts it, and is left for after_exit= to decide.
-        cut = (row_days[name] > end[owner]) & (status != CENSORED)[owner]
-        timed[name] = _restated(table, [dates.column_of(name)], times, notes)[~cut]
+        cut = (row_days[name] > ending.day[owner]) & ending.by_event[owner]
         if cut.any():
             notes.append(
                 f"Cut {counted(cut.sum(), name.removesuffix('s'))} after the event that ended "
-                f"follow-up{tally(status[owner[cut]])}."
+                f"follow-up{tally(ending.status[owner[cut]])}."
             )
+        if closing:
+            late = ~cut & (row_days[name] > ending.watches[OTHER_EVENTS][owner])
+            with problems.collect():
+                notes += _after_last_seen(table[dates.column_of(name)], late, dates, options)
+            cut |= late
+        timed[name] = _restated(table, [dates.column_of(name)], times, notes)[~cut]
+    problems.raise_any()
 
     records = check_tables(
         timed["subjects"], timed.get("measurements"), timed.get("exams"), options
@@ -173,15 +180,56 @@ def records_from_dates(frames: Mapping[str, Any], dates: Dates, options: Options
     return replace(records, notes=(*notes, *records.notes), origin=origin_dates.astype("M8[s]"))
 
 
+def _closing_days(subjects: Table, event: str, given: Any, calendar: _Calendar) -> np.ndarray:
+    """The last day on which a register would have recorded each subject's event."""
+    if isinstance(given, str):
+        subjects[given].refuse(
+            subjects[given].missing,
+            "is missing",
+            f"closing= needs a date for everyone. From dates of emigration, make it with "
+            f"subjects[{given!r}].fillna(last_day).clip(upper=last_day).",
+        )
+        return calendar.days(subjects[given])
+    values = pd.Series([given]).repeat(len(subjects.frame))
+    return calendar.days(Column("closing", event, values, subjects.id.ids), complete=True)
+
+
+def _after_last_seen(column: Column, late: np.ndarray, dates: Dates, options: Options) -> list[str]:
+    """Refuse, or count, the rows after the last contact of those whom a register follows on."""
+    if options.after_exit != "drop":
+        column.refuse(
+            late,
+            f"is after {dates.last_seen!r}",
+            'Correct the date of last contact. To leave these rows out, pass after_exit="drop".',
+        )
+    dropped = counted(late.sum(), column.table.removesuffix("s"))
+    return [f"Dropped {dropped} after {dates.last_seen!r}."] * bool(late.any())
+
+
 def _check_arguments(dates: Dates) -> None:
-    check_choice("after_last_seen", dates.after_last_seen, ("keep", "censor"))
+    check_choice("after_last_seen", dates.after_last_seen, ("refuse", "keep", "censor"))
     if not isinstance(dates.events, Mapping):
         raise DataError('events= must map each event to its date column, as in {"death": "dod"}.')
+    example = 'as in {"death": pd.Timestamp("2024-12-31")}'
+    if not isinstance(dates.closing, Mapping):
+        raise DataError(f"closing= must map events to their registers' last days, {example}.")
+    for event, day in dates.closing.items():
+        if event not in dates.events:
+            raise DataError(
+                f"closing= names {event!r}, which is not in events=. {suggest(event, dates.events)}"
+            )
+        is_date = isinstance(day, datetime.date | np.datetime64) and not pd.isna(day)
+        if not (is_date or (isinstance(day, str) and not DATE_AS_TEXT.fullmatch(day))):
+            raise DataError(
+                f"closing[{event!r}] must be one date, {example}, or the name of a column of "
+                "subjects."
+            )
     given = [*dates.events, *([] if dates.hidden is None else [dates.hidden])]
-    if given and dates.last_seen is None:
+    if len(given) > len(dates.closing) and dates.last_seen is None:
         raise DataError(
             "events= and hidden= need last_seen=, the date on which a subject with no event is "
-            "censored. A cohort for prediction needs none of the three."
+            "censored, unless every event is in closing=. A cohort for prediction needs none of "
+            "them."
         )
     if len({event_name(name).casefold() for name in given}) < len(given):
         raise DataError(
@@ -194,61 +242,6 @@ def _outcome_columns(subjects: Table, options: Options, dated: Collection[str]) 
     """The columns that would be taken for an end of follow-up and a status."""
     found = [x for name in (options.time, options.status) for x in respelt(name, subjects.frame)]
     return [name for name in found if name not in dated]
-
-
-def _outcome(
-    subjects: Table,
-    dates: Dates,
-    days: dict[str, np.ndarray],
-    detected: np.ndarray,
-    notes: list[str],
-) -> tuple[np.ndarray, np.ndarray]:
-    """The day on which each subject's follow-up ended, and how."""
-    assert dates.last_seen is not None
-    last_seen, problems = days[dates.last_seen], Problems()
-    # The first row stands for censoring, and is chosen only when no event has a date.
-    labels = np.array([CENSORED, *map(event_name, dates.events)], dtype=object)
-    when = np.array([np.full_like(last_seen, np.inf), *(days[x] for x in dates.events.values())])
-    when[np.isnan(when)] = np.inf
-    end, status = when.min(axis=0), labels[when.argmin(axis=0)]
-
-    late = np.isfinite(end) & (end > last_seen)
-    censored = late & (dates.after_last_seen == "censor") | np.isinf(end)
-    end = np.where(censored, last_seen, end)
-    # A tie goes to the exam: what happens on the day of a positive exam follows from it.
-    found = np.isfinite(detected) & ~(detected > end)
-    if (late := late & ~found).any():
-        done = "Kept" if dates.after_last_seen == "keep" else "Censored"
-        notes.append(
-            f"{done} {counted(late.sum(), 'event')} dated after {dates.last_seen!r}"
-            f"{tally(status[late])}; see after_last_seen=."
-        )
-    ties = ~censored & ((when == end).sum(axis=0) > 1) & ~found
-    status[censored] = CENSORED
-    if dates.hidden is not None:
-        ties |= found & ~censored & (detected == end)
-        end[found], status[found] = detected[found], event_name(dates.hidden)
-    if ties.any():
-        notes.append(
-            f"{counted(ties.sum(), 'subject')} had two events on the last day, and got the first "
-            f"in the order of hidden= and events={tally(status[ties])}."
-        )
-    if later := int((np.isfinite(when) & (when > end))[:, status != CENSORED].sum()):
-        notes.append(f"Cut {counted(later, 'event')} after the event that ended follow-up.")
-
-    with problems.collect():
-        subjects[dates.last_seen].refuse(
-            np.isnan(end), "is missing", "A subject with no event needs a date of last contact."
-        )
-    for name in dict.fromkeys([dates.last_seen, *dates.events.values()]):
-        with problems.collect():
-            subjects[name].refuse(
-                days[name] < days[dates.origin],
-                f"is before {dates.origin!r}",
-                "Correct the date, or remove the subject.",
-            )
-    problems.raise_any()
-    return end, status
 
 
 def _restated(

@@ -24,13 +24,16 @@ type _Line = tuple[str, str, Callable[[np.ndarray], str]]
 
 def overview(records: Records) -> list[tuple[str, str]]:
     """The headings and lines that a cohort prints as."""
-    exit, unit = records.exit, f" {records.unit}" if records.unit else ""
+    length, unit = records.exit - records.entry, f" {records.unit}" if records.unit else ""
     lines = []
-    if len(exit):
-        span = f"median {_figure(np.median(exit))}, longest {_figure(exit.max())}{unit}"
+    if len(length):
+        span = f"median {_figure(np.median(length))}, longest {_figure(length.max())}{unit}"
         if delayed := int((records.entry > 0).sum()):
             span += f"; delayed entry for {delayed:,}"
         lines.append(("follow-up", span))
+    for events, watched in _early_watches(records):
+        median, early = _figure(np.median(watched)), (watched < length).sum()
+        lines.append(("watched", f"for {events}: median {median}{unit}; ends early for {early:,}"))
     if records.status is not None:
         lines.append(("status", tally(records.status)[2:-1]))
     if names := records.names("subjects"):
@@ -44,6 +47,15 @@ def overview(records: Records) -> list[tuple[str, str]]:
             ("exams", f"{len(records.exams):,}, {records.exams.positive.sum():,} positive")
         )
     return lines + [("note", note) for note in records.notes]
+
+
+def _early_watches(records: Records) -> Iterator[tuple[str, np.ndarray]]:
+    """The events that were not watched for to everyone's exit, and for how long they were."""
+    named = [event for event in records.watched if event]
+    for event in records.watched:
+        if ((end := records.watched_until(event)) < records.exit).any():
+            others = f"all but {', '.join(named)}" if named else "events"
+            yield event or others, end - records.entry
 
 
 def _title(records: Records) -> str:
@@ -98,6 +110,8 @@ def _lines(records: Records) -> Iterator[_Line]:
     if records.entry.any():
         yield f"entry{unit}", _MEDIAN, partial(_median, records.entry)
     yield f"follow-up{unit}", _MEDIAN, partial(_median, records.exit - records.entry)
+    for events, watched in _early_watches(records):
+        yield f"follow-up for {events}{unit}", _MEDIAN, partial(_median, watched)
     if records.status is not None:
         yield from _covariate(records.roles.status, pd.Series(pd.Categorical(records.status)))
     for name in records.names("subjects"):

@@ -35,12 +35,17 @@ def event_name(name: Any) -> str:
     return tidy(name)
 
 
+def listed(labels: Any) -> list[Any]:
+    """One label, or several, as a list."""
+    several = isinstance(labels, Iterable) and not isinstance(labels, str)
+    return list(labels) if several else [labels]
+
+
 def read_status(
     column: Column, censored: Any = CENSORED, codes: Mapping[Any, str] | None = None
 ) -> np.ndarray:
     """One label per subject: ``"censored"``, or an event's name in one spelling."""
-    several = isinstance(censored, Iterable) and not isinstance(censored, str)
-    censoring = {_key(label) for label in (censored if several else [censored])} | {CENSORED}
+    censoring = {_key(label) for label in listed(censored)} | {CENSORED}
     column.refuse(
         column.missing,
         "is missing",

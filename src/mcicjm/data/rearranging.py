@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from mcicjm.data.cohort import Cohort
+from mcicjm.data.watches import Watches, if_any_early
 
 
 def with_rows(cohort: Cohort, table: str, rows: np.ndarray, subject: np.ndarray) -> Cohort:
@@ -14,6 +15,11 @@ def with_rows(cohort: Cohort, table: str, rows: np.ndarray, subject: np.ndarray)
     records, name = cohort._records, "exams" if table == "exams" else "visits"
     taken = replace(getattr(records, name).take(rows), subject=subject)
     return cohort._of(replace(records, **{name: taken}))
+
+
+def with_watches(cohort: Cohort, watches: Watches) -> Cohort:
+    """The cohort with its events watched for up to these times."""
+    return cohort._of(replace(cohort._records, watched=if_any_early(watches, cohort.exit_time)))
 
 
 def with_results(cohort: Cohort, positive: np.ndarray) -> Cohort:

@@ -16,6 +16,14 @@ from mcicjm.data.outcomes import CENSORED
 from mcicjm.data.ragged import ranks_of, starts_of
 from mcicjm.data.tables import pick
 from mcicjm.data.times import DAYS_IN, snap
+from mcicjm.data.watches import (
+    Watches,
+    end_of_watch,
+    event_key,
+    if_any_early,
+    watch_column,
+    watched_event,
+)
 from mcicjm.errors import DataError, first_few, suggest
 
 TABLES = ("subjects", "measurements", "exams")
@@ -101,10 +109,25 @@ class Records:
     origin: np.ndarray | None = None
     rules: Mapping[str, Any] = field(default_factory=dict)
     #: For events that may have gone unrecorded before the exit: when each subject's watch ended.
-    watched: Mapping[str, np.ndarray] = field(default_factory=dict)
+    watched: Watches = field(default_factory=dict)
 
     def noting(self, *notes: str) -> Records:
         return replace(self, notes=self.notes + notes)
+
+    def watched_until(self, event: str) -> np.ndarray:
+        if not self.watched:
+            return self.exit
+        end = end_of_watch(self.watched, event, self.exit)
+        if self.status is not None:
+            # Whoever is known to have had the event was watched for it until then.
+            codes, labels = pd.factorize(self.status)
+            had_it = np.array([event_key(label) == event_key(event) for label in labels], bool)
+            end = np.where(had_it[codes], self.exit, end)
+        return np.maximum(snap(end, self.entry), self.entry)
+
+    def assume_watched(self, until: np.ndarray) -> Records:
+        watched = {event: np.maximum(end, until) for event, end in self.watched.items()}
+        return replace(self, watched=if_any_early(watched, self.exit))
 
     def frame(self, table: str) -> pd.DataFrame:
         """The columns of a table that have no fixed meaning."""
@@ -139,6 +162,8 @@ class Records:
             return None
         named = zip(self.roles.of(table), arrays, strict=False)
         fixed = pd.DataFrame({name: array for name, array in named if array is not None})
+        for event in self.watched if table == "subjects" else ():
+            fixed[watch_column(event)] = self.watched_until(event)
         return pd.concat([fixed, self.frame(table)], axis=1).copy()
 
     def take(self, positions: np.ndarray) -> Records:
@@ -163,7 +188,9 @@ class Records:
                 "Subjects whose event came before their entry were never at risk: remove them."
             )
         visits, exams = self.visits.up_to(exit), self.exams.up_to(exit)
-        return replace(self, exit=exit, status=status, visits=visits, exams=exams)
+        cut = replace(self, exit=exit, status=status, visits=visits, exams=exams)
+        # To be followed for longer than the record shows is to be taken as free of every event.
+        return cut.assume_watched(np.where(snap(exit, self.exit) > self.exit, exit, -np.inf))
 
     def rows_lost(self, cut: Records) -> str:
         visits, exams = len(self.visits) - len(cut.visits), len(self.exams) - len(cut.exams)
@@ -236,7 +263,8 @@ class Records:
 
     def with_column(self, table: str, name: str, values: ArrayLike) -> Records:
         frame = self.frame(table).copy()
-        if name in self.roles.reserved(table):
+        is_watch = table == "subjects" and watched_event(name) is not None
+        if is_watch or name in self.roles.reserved(table):
             raise DataError(f"{name!r} has a fixed meaning in {table}. Choose another name.")
         if np.shape(values) != (len(frame),):
             raise DataError(f"{table}[{name!r}] needs {len(frame)} values, one for each row.")

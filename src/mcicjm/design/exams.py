@@ -9,8 +9,11 @@ import numpy as np
 import pandas as pd
 
 from mcicjm.data import ANY_EVENT, CENSORED, Cohort
+from mcicjm.data.watches import event_key, watch_column
 from mcicjm.design.endpoints import check_endpoint
+from mcicjm.design.formulas import Formula
 from mcicjm.design.frames import Table, label, ranks_of, starts_of
+from mcicjm.design.links import Reference
 from mcicjm.design.quadrature import Segments
 from mcicjm.errors import DataError, Problems, first_few
 from mcicjm.spec import By, Description, HiddenEvent
@@ -41,6 +44,7 @@ def align(model: Description, cohort: Cohort) -> Cohort:
     for name, rule in model.endpoints.items():
         with problems.collect():
             check_endpoint(name, rule, cohort, problems)
+    _check_watches(model, cohort, problems)
     problems.raise_any()
     return cohort
 
@@ -66,6 +70,34 @@ def _statuses(model: Description, cohort: Cohort) -> np.ndarray:
             f"status as censoring with Cohort(..., censored={[CENSORED, *unknown[:5]]})."
         )
     return np.array([known[status.casefold()] for status in found], object)[codes]
+
+
+def _check_watches(model: Description, cohort: Cohort, problems: Problems) -> None:
+    """Refuse a watch that is of no event, and an early one that the likelihood cannot allow for."""
+    names = [*model.events, *model.endpoints]
+    for name in cohort.watched_events:
+        if event_key(name) not in map(event_key, names):
+            problems.add(
+                f"subjects[{watch_column(name)!r}] says until when {name!r} was recorded, but the "
+                f"model's events are {first_few(names)}. Spell the two alike, or treat it as "
+                f"censoring with Cohort(..., censored={[CENSORED, name]})."
+            )
+    for name, event in model.events.items():
+        early = cohort.watched_until(name) < cohort.exit_time
+        if early.any() and name != model.hidden and _changes_at_onset(name, event.formula):
+            problems.add(
+                f"The hazard of {name!r} has an onset() term, so it must be watched for to the end "
+                f"of follow-up, which it was not for id {first_few(cohort.ids[early])}. If its "
+                "watch ends when a register closes, end all follow-up there, with "
+                f"cohort.until(cohort.watched_until({name!r})). If it ends at the last visit, that "
+                "would drop the deaths between visits: remove the onset() term, or else leave the "
+                "register's events out of both from_dates and the model."
+            )
+
+
+def _changes_at_onset(name: str, formula: str) -> bool:
+    factors = Formula(formula, name, hazard=True).factors.values()
+    return any(isinstance(factor, Reference) and factor.function == "onset" for factor in factors)
 
 
 def _first_time(cohort: Cohort, chosen: np.ndarray) -> np.ndarray:

@@ -25,8 +25,11 @@ def cohort_totals(design: Design, cohort: Cohort) -> dict[str, float]:
     }
     for name in design.hazards:
         totals[f"the number with the status {name!r}"] = np.sum(cohort.status == name)
+        if name != design.model.hidden:
+            watched = cohort.watched_until(name) - cohort.entry_time
+            totals[f"the time at risk of {name!r}"] = watched.sum()
     if design.hidden_event is not None:
-        totals["the sum of the exam times"] = cohort.exam_time.sum()
+        totals["the sum of the exam times"] = (cohort.exam_time - design.clock.start).sum()
         totals["the number of positive exams"] = cohort.exam_positive.sum()
     for name, kind in design.kinds.items():
         if kind.levels:

@@ -69,7 +69,7 @@ def _event(design: Design, name: str, cohort: Cohort, scale: float) -> Scored:
         exams = np.c_[cohort.exam_subject, cohort.exam_time / scale, cohort.exam_positive]
         return Scored("the exam results", name, exams, np.zeros(len(cohort)))
     happened = np.asarray(cohort.status == name)
-    times = np.c_[cohort.entry_time / scale, cohort.exit_time / scale, happened]
+    times = np.c_[cohort.entry_time / scale, cohort.watched_until(name) / scale, happened]
     return Scored("the exact times", name, times, happened * math.log(scale))
 
 

@@ -13,6 +13,7 @@ from scipy import special
 from mcicjm.data import CENSORED, Cohort
 from mcicjm.data.endpoints import replay
 from mcicjm.data.times import snap
+from mcicjm.design import Design
 from mcicjm.design.frames import ranks_of
 from mcicjm.errors import DataError, ModelError, first_few, suggest
 from mcicjm.evaluation.scores.marginal import integrate, require_outcomes
@@ -20,7 +21,7 @@ from mcicjm.evaluation.scores.outcomes import time_scale
 from mcicjm.fits import design_of
 from mcicjm.prediction import predict_crossing
 from mcicjm.prediction.exams import exam_accuracy, require_hidden
-from mcicjm.prediction.landmarks import AT_RISK, Landmarks, Sampling
+from mcicjm.prediction.landmarks import ASSUMED, AT_RISK, Landmarks, Sampling
 from mcicjm.prediction.risk import at_times, risk_question
 from mcicjm.spec import By
 
@@ -48,7 +49,8 @@ def score_risks(
     """Each subject's risk as predicted at a landmark, and the chance that it became a case.
 
     Censoring and fallible exams hide who is a case. So that chance is computed from the subject's
-    whole record, under the model. It is 0 or 1 wherever the record settles the matter.
+    whole record, under the model. It is 0 or 1 wherever the record settles the matter, which it
+    does not after the end of an event's watch.
 
     Parameters
     ----------
@@ -125,14 +127,15 @@ def risks_table(
                 f"Give times after the landmark {start:g}, as numbers. times= count from the "
                 "origin, and horizons= from the landmark."
             )
-        chosen = (at.state == AT_RISK) & (snap(cohort.exit_time, at.time) > start)
+        # To leave out those whose last visit was before the landmark would drop early deaths.
+        chosen = np.isin(at.state, [AT_RISK, ASSUMED]) & (snap(cohort.exit_time, at.time) > start)
         if kind == "first" and design.model.hidden:
             chosen[at.known.exam_subject[at.known.exam_positive]] = False
         if not chosen.any():
             if skip_empty:
                 continue
             raise DataError(NOBODY.replace("landmark", f"landmark {start:g}"))
-        own, found = cohort.take(np.flatnonzero(chosen)), {}
+        own, found = cohort.take(np.flatnonzero(chosen)).assume_watched(start), {}
         log_score = np.full((len(ends), len(own)), np.nan)
         if design.hazards:
             risks, log_score = _predict(idata, own, start, ends, kind, options)
@@ -210,7 +213,7 @@ def _case_chances(
     idata: xr.DataTree, cohort: Cohort, ends: np.ndarray, kind: str, options: Any
 ) -> dict[str, np.ndarray]:
     """Per event, the chance of being a case by each time, given the whole record."""
-    at, sampling = Landmarks.of(idata, cohort, None), Sampling.of(idata, *options)
+    at, sampling = Landmarks.of(idata, cohort.assume_watched(), None), Sampling.of(idata, *options)
     design, hidden, known = at.design, at.design.model.hidden, at.known
     by_then = snap(ends[:, None] * at.scale, known.exit_time)
     over = known.exit_time <= by_then
@@ -229,7 +232,44 @@ def _case_chances(
     subjects = np.flatnonzero(unseen.any(axis=0))
     for name, risk in _forecast(at, ends, subjects, kind, sampling)[0].items():
         cases[name][:, subjects] = np.where(unseen[:, subjects], risk, cases[name][:, subjects])
+    _allow_for_unrecorded(cases, design, design.conform(cohort), by_then, unseen, kind, sampling)
     return cases
+
+
+def _allow_for_unrecorded(
+    cases: dict[str, np.ndarray],
+    design: Design,
+    cohort: Cohort,
+    ends: np.ndarray,
+    unseen: np.ndarray,
+    kind: str,
+    sampling: Sampling,
+) -> None:
+    """Amend chances, shaped (times, subjects), that took every event as watched to the exit."""
+    hidden = design.model.hidden
+    exact = [name for name in design.hazards if name != hidden]
+    watched = np.min([cohort.exit_time, *map(cohort.watched_until, exact)], axis=0)
+    if not len(subjects := np.flatnonzero(watched < np.minimum(cohort.exit_time, ends[-1]))):
+        return
+
+    from mcicjm.evaluation.scores.unwatched import Unrecorded
+    from mcicjm.likelihood.importance import sample_subjects
+
+    own, ends, unseen = cohort.take(subjects), ends[:, subjects], unseen[:, subjects]
+    question = Unrecorded(own, ends.T, exact, hidden is not None and kind == "first")
+    answers = np.empty((question.size, len(own)))
+    for part in sample_subjects(
+        design, own, sampling.draws, question, seed=sampling.seed, samples=sampling.samples
+    ):
+        answers[:, part.subjects] = part.mean(part.answers)
+    *first, after_onset, none_and_ill, none = answers.reshape(-1, *ends.shape)
+    for name, came in zip(exact, first, strict=True):
+        recorded = (own.status == name) & (own.exit_time <= ends)
+        rest = np.where(unseen, none * cases[name][:, subjects], recorded * (none - none_and_ill))
+        cases[name][:, subjects] = (came + rest).clip(0, 1)
+    if hidden is not None and kind == "first":
+        rest = np.where(unseen, none * cases[hidden][:, subjects], none_and_ill)
+        cases[hidden][:, subjects] = (after_onset + rest).clip(0, 1)
 
 
 def _endpoint(
@@ -249,6 +289,13 @@ def _endpoint(
     planned = snap(planned, ends[abs(planned[:, None] - ends).argmin(axis=1)])
     if not len(planned := planned[(planned > start) & (planned <= ends[-1])]):
         raise ModelError(f"visits= has no time between the landmark {start:g} and {ends[-1]:g}.")
+    needed = np.fmin(np.minimum(cohort.exit_time, planned[-1]), confirmed)
+    if (lost := snap(cohort.watched_until(name), needed) < needed).any():
+        raise DataError(
+            f"The endpoint {name!r} cannot be scored: id {first_few(cohort.ids[lost])} is followed "
+            "by a register after its last visit, and may have met the rule unseen. Leave out "
+            "visits= to score the events alone."
+        )
     named = dict(zip(["draws", "samples", "random_seed"], options, strict=True))
 
     def risks(fit: xr.DataTree, own: Cohort, landmark: float | None) -> np.ndarray:

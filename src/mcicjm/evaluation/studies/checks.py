@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from mcicjm.data import Cohort, Readings
+from mcicjm.data import CENSORED, Cohort, Readings
 from mcicjm.design import Design, make_arrays
 from mcicjm.design.frames import ranks_of
 from mcicjm.errors import DataError, InputError, ModelError
@@ -139,7 +139,8 @@ def _statistics(design: Design, cohort: Cohort, endings: list[str]) -> Callable[
     }
     hidden = design.model.hidden
     exams = int((np.bincount(_exam_number(cohort)) >= FEWEST_BEHIND_A_POINT).sum())
-    late = np.sort(cohort.exit_time)[-min(FEWEST_BEHIND_A_POINT, (len(cohort) + 1) // 2)]
+    watched = np.min([cohort.exit_time, *map(cohort.watched_until, endings)], axis=0)
+    late = np.sort(watched)[-min(FEWEST_BEHIND_A_POINT, (len(cohort) + 1) // 2)]
     times = np.linspace(cohort.entry_time.min(), late, _INCIDENCE_TIMES + 1)[1:]
 
     def measure(replicate: Cohort) -> Curves:
@@ -171,7 +172,9 @@ def _incidences(cohort: Cohort, events: list[str], times: np.ndarray) -> dict[st
     found = dict.fromkeys(events, np.zeros(len(times)))
     if events and np.isin(np.asarray(cohort.status), events).any():
         # Once nobody is followed, the estimate stays where it is.
-        reached, back = np.unique(np.minimum(times, cohort.exit_time.max()), return_inverse=True)
+        seen = set(np.asarray(cohort.status)) - {CENSORED}
+        last = min(cohort.watched_until(event).max() for event in seen)
+        reached, back = np.unique(np.minimum(times, last), return_inverse=True)
         for event, curve in observed_incidence(cohort, reached).groupby("event"):
             if event in found:
                 found[str(event)] = curve["risk"].to_numpy()[back]

@@ -3,15 +3,18 @@
 A record that an event ended does not show the visits and exams that would have followed, nor when
 it would have been censored. It borrows them from a subject who was still followed then, and so on
 if an event ended that record too. For censoring times this is the reverse Kaplan-Meier estimate.
+An event that went unwatched before the end of a record goes unrecorded in its replicate too.
 """
 
 from __future__ import annotations
+
+from collections.abc import Mapping
 
 import numpy as np
 import pandas as pd
 
 from mcicjm.data import Cohort, Readings
-from mcicjm.data.rearranging import with_rows
+from mcicjm.data.rearranging import with_rows, with_watches
 from mcicjm.design import Design
 from mcicjm.design.frames import ranks_of, starts_of
 from mcicjm.log import logger
@@ -32,6 +35,22 @@ def read_markers(design: Design, cohort: Cohort) -> dict[str, Readings]:
     return {n: r.read(design.markers[n].family, table) for n, r in design.responses.items()}
 
 
+class _Recorded(EventTimes):
+    """Event times as they would be recorded: infinite after the end of an event's watch."""
+
+    def __init__(self, times: EventTimes, watches: Mapping[str, np.ndarray]) -> None:
+        vars(self).update(vars(times))
+        self._watches = watches
+
+    def __call__(
+        self, parameters: np.ndarray, effects: np.ndarray, levels: Mapping[str, np.ndarray]
+    ) -> dict[str, np.ndarray]:
+        times = super().__call__(parameters, effects, levels)
+        for name in times.keys() - {self._design.model.hidden}:
+            times[name] = np.where(times[name] <= self._watches[name], times[name], np.inf)
+        return times
+
+
 class Replicator:
     """Simulates a conformed cohort's subjects anew, from any of these parameter vectors.
 
@@ -40,7 +59,7 @@ class Replicator:
 
     def __init__(self, design: Design, vectors: np.ndarray, cohort: Cohort) -> None:
         model, event = design.model, design.hidden_event
-        entrants = Entrants.read(design, cohort, None)
+        entrants = Entrants.read(design, cohort.assume_watched(), None)
         cohort = cohort.take(entrants.order)
         statuses = np.full(len(cohort), None) if cohort.status is None else cohort.status
         # An endpoint that is nobody's status did not end follow-up in this study.
@@ -49,6 +68,8 @@ class Replicator:
         self.endings = [name for name in [*model.events, *self._endpoints] if name != goes_on]
         self._design, self._vectors = design, vectors
         self._ended, self._cohort = np.isin(statuses, self.endings), cohort
+        self._statuses = statuses
+        self._watches = {n: cohort.watched_until(n) for n in [*model.events, *self._endpoints]}
 
         exams = cohort.exams if event else None
         exams = None if exams is None else exams.drop(columns=cohort.roles.result)
@@ -78,7 +99,9 @@ class Replicator:
         times = self._event_times
         if filled is not plan:
             times = EventTimes(design, filled, self._horizon, TOLERANCE)
-        cohort, _ = follow(drawn, filled, times, self._columns, censoring)
+        watches = {name: _extend_watch(end, stretches) for name, end in self._watches.items()}
+        cohort, _ = follow(drawn, filled, _Recorded(times, watches), self._columns, censoring)
+        cohort = with_watches(cohort, watches)
         # What an endpoint cuts from a replicate is no news about the user's data.
         disabled, logger.disabled = logger.disabled, True
         try:
@@ -93,11 +116,15 @@ class Replicator:
         place = 2 * np.unique(exit, return_inverse=True)[1] + ~self._ended
         order, lender = np.argsort(place, kind="stable"), np.full(len(exit), -1)
         later, delayed = np.searchsorted(place[order], place, "right"), entry.any()
+        early = {name: end for name, end in self._watches.items() if (end < exit).any()}
         for subject, share in zip(
             np.flatnonzero(self._ended), rng.random(self._ended.sum()), strict=True
         ):
             followed = order[later[subject] :]
             followed = followed[entry[followed] <= exit[subject]] if delayed else followed
+            # An event at the clinic shows that the subject still attended, so its lender must too.
+            if (watch := early.get(self._statuses[subject])) is not None:
+                followed = followed[watch[followed] >= exit[subject]]
             if len(followed):
                 lender[subject] = followed[int(share * len(followed))]
         last, stretches = np.arange(len(exit)), [(order[:0], order[:0], exit[:0])]
@@ -130,6 +157,14 @@ class Replicator:
         appointment = np.cumsum((gap != 0) | (np.diff(subject, prepend=-1) != 0))
         keep = ~np.isin(appointment, appointment[repeated])
         return rows[keep], subject[keep]
+
+
+def _extend_watch(own: np.ndarray, stretches: list[np.ndarray]) -> np.ndarray:
+    """Each subject's end of watch, moved on by the lenders who were watched as it borrowed."""
+    (subjects, lenders, begin), end = stretches, own.copy()
+    watched = own[lenders] > begin
+    np.maximum.at(end, subjects[watched], own[lenders[watched]])
+    return end
 
 
 def _visit_plan(design: Design, cohort: Cohort) -> pd.DataFrame | None:

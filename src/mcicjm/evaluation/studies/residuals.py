@@ -137,7 +137,7 @@ def event_residuals(
     Returns
     -------
     pandas.DataFrame
-        The columns id, event, time (the end of follow-up), status and residual.
+        The columns id, event, time (the end of follow-up for that event), status and residual.
     """
     from mcicjm.likelihood import Evaluator
 
@@ -157,14 +157,15 @@ def event_residuals(
         for k, (vector, *rest) in enumerate(zip(*at[:2], *at.completed.values(), strict=True)):
             up, down = (log_likelihood(v, *rest)[0] for v in (vector + step, vector - step))
             total += (up - down)[cases[k % len(cases)]]
-        keys = {"id": cohort.ids, "event": name, "time": cohort.exit_time, "status": cohort.status}
+        end = cohort.exit_time if name == design.model.hidden else cohort.watched_until(name)
+        keys = {"id": cohort.ids, "event": name, "time": end, "status": cohort.status}
         tables.append(pd.DataFrame(keys).assign(residual=total / (2 * _STEP * len(at.vectors))))
     return pd.concat(tables, ignore_index=True)
 
 
 def _rise(design: Design, hazard: Hazard) -> np.ndarray:
     """The change in the parameters that adds one to a log hazard, in every stratum."""
-    directions = hazard.baseline.structure(0.0, np.linspace(0, design.clock.end, 200), 1).directions
+    directions = hazard.baseline.structure(0.0, np.linspace(*design.clock, 200), 1).directions
     weights = np.tile(sum(d.level * d.weights for d in directions), len(hazard.suffixes))
     change = np.zeros(len(design.layout))
     change[hazard.first_weight :][: len(weights)] = weights
