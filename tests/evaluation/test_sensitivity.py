@@ -4,6 +4,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
+from results.handmade import with_draws
 
 import mcicjm as jm
 from mcicjm.design import Design
@@ -86,3 +87,25 @@ def test_refusals():
     ]:
         with pytest.raises(jm.ModelError, match=message):
             jm.sweep_sensitivity(model(), COHORT, values, **options)
+
+
+def test_a_sweep_counts_its_risks_from_its_start(monkeypatch):
+    subjects, exams = (t.assign(time=t["time"] + 2010) for t in (COHORT.subjects, COHORT.exams))
+    cohort = jm.Cohort(subjects.assign(entry=2010), exams=exams, entry_time="entry")
+
+    def fit(self, cohort, **options):
+        one = self.at({("onset", "log_rate"): -2.0}, cohort)
+        rates = np.linspace(-2.001, -1.999, 401)
+        return with_draws(one, {("onset", "log_rate"): rates})
+
+    monkeypatch.setattr(jm.JointModel, "fit", fit)
+    monkeypatch.setattr("mcicjm.evaluation.studies.sweeps.loo", lambda *given, part: None)
+    monkeypatch.setattr(
+        "mcicjm.evaluation.studies.sweeps.compare", lambda scores: pd.DataFrame(index=list(scores))
+    )
+    for start, years in [(None, 2), (2011.5, 0.5)]:
+        risks = jm.sweep_sensitivity(model(), cohort, [0.8], start=start, workers=1).risks
+        assert risks.index.tolist() == [("0.8", "onset", 2012)]
+        assert risks["risk"].item() == pytest.approx(-np.expm1(-np.exp(-2) * years), rel=1e-4)
+    with pytest.raises(jm.ModelError, match="give times=2012"):
+        jm.sweep_sensitivity(model(), cohort, [0.8], times=[1, 2])

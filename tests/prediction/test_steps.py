@@ -37,7 +37,7 @@ def joint(formula="y ~ time + age + step(dose)", hazard="value(y)"):
         "onset": jm.HiddenEvent(hazard, jm.Exponential(), sensitivity=0.8),
     }
     values = {("y", "Intercept"): 0, ("y", "sigma"): 0.4, ("random", "covariance"): 0.25}
-    values |= {("y", term): 0.2 for term in formula[4:].split(" + ")}
+    values |= {("y", term): 0.2 for term in formula.split(" ~ ")[1].split(" + ")}
     values |= {(e, term): 0.3 for e in events for term in hazard.split(" + ")}
     values |= {(e, "log_rate"): -3 for e in events}
     return jm.JointModel({"y": jm.Marker(formula)}, events).at(values, cohort())
@@ -111,6 +111,13 @@ def test_a_marker_in_step_is_a_reading_and_so_is_held():
     fit = joint("y ~ time", "step(y)")
     tables = [jm.predict_risk(fit, cohort(), 2, [6], steps=steps) for steps in (None, "recorded")]
     assert_frame_equal(*tables)
+
+
+def test_a_covariate_on_the_left_side_of_a_marker_follows_its_plan():
+    fit = joint("I(y + dose) ~ time", "step(dose)")
+    complete = cohort(VISITS.ffill()).select(1)
+    risk = jm.predict_risk(fit, complete, 2, [6], kind="net", steps="recorded")["risk"][0]
+    assert risk == pytest.approx(-np.expm1(-np.exp(-3) * (np.exp(0.3) + 3 * np.exp(1.5))))
 
 
 def test_scores_hold_the_value_in_silence():

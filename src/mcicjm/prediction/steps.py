@@ -51,9 +51,11 @@ def look_ahead(
 
 
 def _planned(design: Design) -> list[str]:
-    """The covariates that can follow a plan. A marker's later readings are never used."""
-    readings = {name for response in design.responses.values() for name in response.variables}
-    return [name for name in step_covariates(design) if name not in readings]
+    """The covariates that can follow a plan: not those whose values would make a later reading."""
+    names = step_covariates(design)
+    known = {*names, *(name for name, kind in design.kinds.items() if not kind.per_visit)}
+    readings = [r.variables for r in design.responses.values() if known.issuperset(r.variables)]
+    return [name for name in names if not any(name in variables for variables in readings)]
 
 
 def _first_change(cohort: Cohort, name: str, later: np.ndarray) -> np.ndarray:
