@@ -35,7 +35,7 @@ def before_start(design: Design, times: ArrayLike) -> np.ndarray:
 def warn_before_follow_up(design: Design, times: ArrayLike, what: str = "Time") -> None:
     if before_start(design, times).any():
         warn(
-            f"{what} {np.min(times):g} is before the earliest entry in the fit, "
+            f"{what} {np.ravel(times).min():g} is before the earliest entry in the fit, "
             f"{design.clock.start:g}, so the fit has seen no hazard there. Check that the times "
             "are on the fit's clock."
         )
@@ -45,7 +45,7 @@ def warn_after_follow_up(design: Design, times: ArrayLike) -> bool:
     """Returns whether it warned."""
     if late := bool((np.asarray(times) > design.clock.end * (1 + ROUNDING)).any()):
         warn(
-            f"Time {np.max(times):g} is past the longest follow-up in the fit, "
+            f"Time {np.ravel(times).max():g} is past the longest follow-up in the fit, "
             f"{design.clock.end:g}. There trajectories continue as their formulas do (a spline as "
             "a straight line), and a spline or piecewise baseline hazard stays level."
         )
