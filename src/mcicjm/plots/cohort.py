@@ -195,7 +195,7 @@ def observed_incidence(cohort: Cohort, *, ax: Axes | None = None) -> Axes:
     """
     table, ax = results.observed_incidence(cohort), axes(ax)
     colours, clock = _status_colours(cohort), Clock.of(cohort)
-    for k, (event, curve) in enumerate(table[table["time"] >= clock.start].groupby("event")):
+    for k, (event, curve) in enumerate(table.groupby("event")):
         # The first step, from nothing, shows the events at the very start.
         x, y = np.r_[clock.start, curve["time"]], np.r_[0, curve["risk"]]
         ax.step(x, y, where="post", color=colours[event], linestyle=dashes(k), label=plain(event))
