@@ -31,8 +31,11 @@ def step_covariates(design: Design) -> list[str]:
 
 
 def protocol_origin(design: Design, cohort: Cohort) -> np.ndarray:
-    """From when each subject's routine exams count: its entry, but 0 for a fit of format 1."""
-    return cohort.entry_time * ("start" in design._memory)
+    """From when each subject's routine exams count: its entry.
+
+    A fit of format 1, which is known by keeping no range of its readings, counts them from 0.
+    """
+    return cohort.entry_time * ("read_between" in design._memory)
 
 
 def assume_entry(design: Design, cohort: Cohort) -> Cohort:
