@@ -82,6 +82,22 @@ def test_visits_that_quicken(clean):
     assert "After the highest third" in found.loc["visits follow the marker", "finding"]
 
 
+def test_events_on_the_day_of_a_reading(clean):
+    subjects, visits = followed(np.random.default_rng(5), 200, link=1.0, at_visits=True, digits=4)
+    found = checks(subjects, visits, unit="years")
+    assert list(found.index) == ["events on the day of a reading"]
+    assert found["subjects"].item() == (subjects["status"] == "death").sum()
+    assert checks(subjects.assign(time=subjects["time"] + 0.01), visits, unit="years").empty
+    daily = (table.assign(time=2 * table["time"]) for table in (subjects, visits))
+    assert checks(*daily, unit="days").empty
+    exams = subjects[["id", "time"]].assign(positive=subjects["status"] == "death")
+    assert checks(subjects, visits, exams).empty
+    rule = jm.Threshold("psa", 0.2, dating="confirmation")
+    derived = jm.derive_endpoint(jm.Cohort(*clean), rule, "recurrence")
+    assert jm.audit(derived).empty
+    assert "'recurrence'" in checks(derived.subjects, derived.measurements)["finding"].item()
+
+
 def test_reversals_and_codes_print_whole_and_as_text(clean):
     subjects = clean[0].assign(**{"<b>site": clean[0]["id"] % 4, "female": clean[0]["id"] % 2})
     exams = pd.DataFrame({"id": [0, 0, 1, 1], "time": [0.1, 0.2] * 2, "positive": [1, 0, 0, 1]})

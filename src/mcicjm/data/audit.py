@@ -13,8 +13,9 @@ import pandas as pd
 from mcicjm.data.cohort import Cohort, require_cohort
 from mcicjm.data.columns import counted
 from mcicjm.data.limits import Readings
+from mcicjm.data.outcomes import CENSORED
 from mcicjm.data.records import TABLES
-from mcicjm.data.times import DAYS_IN
+from mcicjm.data.times import DAYS_IN, snap
 from mcicjm.errors import DataError, first_few
 
 CONTINUOUS = 13  # distinct values from which a column counts as a measurement and not as codes
@@ -55,9 +56,10 @@ def audit(cohort: Cohort) -> pd.DataFrame:
     """Look for features of the data that would mislead a model.
 
     The checks are: piles of identical low values, assay limits that change over time, jumps that
-    look like a change of unit, visits that quicken as a marker rises (or falls), positive exams
-    followed by negative ones, and integer codes that look like categories. A finding is a
-    question to put to the data's owner, and no finding is no proof.
+    look like a change of unit, visits that quicken as a marker rises (or falls), events that
+    nearly all fall on the day of a reading, positive exams followed by negative ones, and integer
+    codes that look like categories. A finding is a question to put to the data's owner, and no
+    finding is no proof.
 
     Returns
     -------
@@ -73,7 +75,7 @@ def audit(cohort: Cohort) -> pd.DataFrame:
         found += _changing_limits(cohort, name, readings, piled)
         found += _unit_jumps(cohort, name, readings, piled)
         found += _quickening_visits(cohort, name, readings)
-    found += [*_reversals(cohort), *_integer_codes(cohort)]
+    found += [*_events_at_readings(cohort), *_reversals(cohort), *_integer_codes(cohort)]
     return Findings(pd.DataFrame(found, columns=Finding._fields).astype({"subjects": int}))
 
 
@@ -235,6 +237,42 @@ def _quickening_visits(cohort: Cohort, name: str, readings: Readings) -> Iterato
             "That is harmless if visits were timed by recorded readings and this marker is in the "
             "model. It biases the fit if they were prompted by symptoms that were not recorded.",
         )
+
+
+def _events_at_readings(cohort: Cohort) -> Iterator[Finding]:
+    """Events that are dated by the visits, unless exams or a derived rule account for that."""
+    if cohort.status is None or (visits := cohort.measurements) is None:
+        return
+    has_reading = visits[cohort.names("measurements")].notna().any(axis=1).to_numpy()
+    subject, time = cohort.visit_subject[has_reading], cohort.visit_time[has_reading]
+    exit, day = cohort.exit_time, 1 / DAYS_IN[cohort.unit] if cohort.unit else 0.0
+    gaps = np.diff(time)[(np.diff(subject) == 0) & (np.diff(time) > 0)]
+    # Where readings are taken every day or two, any event falls on the day of one.
+    if not len(gaps) or np.median(gaps) < 2.5 * day:
+        return
+
+    def at_exit(subject: np.ndarray, time: np.ndarray) -> np.ndarray:
+        close = exit[subject] - snap(time, exit[subject]) <= day / 2
+        return np.bincount(subject[close], minlength=len(cohort)) > 0
+
+    positive = cohort.exam_positive
+    at_reading = at_exit(subject, time)
+    at_exam = at_exit(cohort.exam_subject[positive], cohort.exam_time[positive])
+    for event in sorted(set(cohort.status) - {CENSORED, *cohort.rules}):
+        cases = (cohort.status == event) & ~at_exam
+        count = int((cases & at_reading).sum())
+        if count >= max(10, 0.9 * cases.sum()):
+            yield Finding(
+                "events on the day of a reading",
+                "subjects",
+                str(cohort.roles.status),
+                count,
+                f"{count:,} of {cases.sum():,} cases of {event!r} fall on the day of a reading.",
+                "If a rule on the readings defines the event, declare it in endpoints= as a "
+                "Threshold, with no hazard. If it is only found at visits, its time is not exact: "
+                "give the visits as exams of a HiddenEvent. If the event prompted the reading, "
+                "leave that reading out.",
+            )
 
 
 def _reversals(cohort: Cohort) -> Iterator[Finding]:
