@@ -118,3 +118,95 @@ def test_against_a_plain_loop(consecutive, direction, window):
     found = jm.endpoint_table(jm.Cohort(subjects, visits), given)
     assert 10 < np.isfinite(expected[:, 0]).sum() < 80
     np.testing.assert_array_equal(found[["time", "confirmed"]], expected)
+
+
+PHOENIX = {"threshold": 2, "plus": "nadir"}
+DOUBLING = {"threshold": 2, "times": "baseline"}
+FALL = {"threshold": 0.6, "times": "baseline", "direction": "below"}
+
+
+def relative(options, **more):
+    return jm.Threshold("psa", **{"dating": "first", "consecutive": 1} | options | more)
+
+
+@pytest.mark.parametrize(
+    ("options", "values", "times", "time", "reference"),
+    [
+        (PHOENIX, [5, 0.3, 2.2, 2.3], (0, 6, 12, 18), 18, 0.3),
+        (PHOENIX, [5, 4, 1, 2.9], (0, 6, 12, 18), np.nan, 1),
+        (PHOENIX, [0.1, 1, 2.5, 3], (-9, -1, 6, 12), 12, 1),
+        (PHOENIX, [3, 0.5, 2.6, 2.5], (0, 6, 6, 12), 12, 0.5),
+        (PHOENIX, [3, "<0.1", 2.05, 2.1], (0, 6, 12, 18), 18, 0.1),
+        (DOUBLING, [1, 2], (-1, 6), 6, 1),
+        (DOUBLING, [1, 3, 5, 6], (-1, 0, 6, 12), 12, 3),
+        (DOUBLING, [np.nan, 1, 0.2, 2], (0, 6, 12, 18), 18, 1),
+        (DOUBLING, [1, 3, 3.9, 4], (0, 0, 6, 12), 12, 2),
+        (DOUBLING, [0, 0, 1], (0, 6, 12), 12, 0),
+        (DOUBLING, [1, ">1.5", ">2"], (0, 6, 12), 12, 1),
+        (DOUBLING, [1], (-1,), np.nan, 1),
+        (DOUBLING, [np.nan], (0,), np.nan, np.nan),
+        (FALL, [9, 5.41, 5.4], (0, 6, 12), 12, 9),
+        (FALL, np.array([9, 5.4], "float32"), (0, 6), 6, 9),
+        (FALL, [">90", 55, 54], (0, 6, 12), 12, 90),
+        (FALL, [0.07, "<0.05"], (0, 6), np.nan, 0.07),
+        (FALL, ["<0.05", "<0.01"], (0, 6), np.nan, -np.inf),
+        ({"threshold": -3, "plus": "peak", "direction": "below"}, [5, 8, 5], (0, 6, 12), 12, 8),
+    ],
+)
+def test_what_baseline_and_nadir_are(options, values, times, time, reference):
+    given = relative(options)
+    row = jm.endpoint_table(one(values, times), given).iloc[0]
+    np.testing.assert_allclose([row["time"], row[given.reference]], [time, reference])
+
+
+@pytest.mark.parametrize("consecutive", [1, 2, 3])
+@pytest.mark.parametrize(
+    "options",
+    [
+        PHOENIX | {"threshold": 0.05},
+        DOUBLING,
+        FALL | {"threshold": 0.9},
+        {"threshold": 1.5, "times": "nadir", "window": 0.7},
+        {"threshold": -0.01, "plus": "peak", "direction": "below"},
+    ],
+)
+def test_relative_rules_against_a_plain_loop_on_any_clock(options, consecutive):
+    subjects, visits = followed(np.random.default_rng(consecutive), 80, missed=0.3, digits=2)
+    # Some have readings before entry, and some have none at it.
+    visits = visits.assign(time=visits["time"] - 0.7 * (visits["id"] % 3 == 0))
+    visits = visits[(visits["time"] != 0) | (visits["id"] % 3 == 1)]
+    given, expected = relative(options, consecutive=consecutive), np.full((80, 2), np.nan)
+    for id, own in visits.groupby("id"):
+        if run := first_run(own["time"].to_numpy(), own["psa"].to_numpy(), given):
+            expected[id] = own["time"].to_numpy()[list(run)]
+    assert 3 < np.isfinite(expected[:, 0]).sum() < 80
+    for start in (0, 60):
+        shifted = (table.assign(time=table["time"] + start) for table in (subjects, visits))
+        cohort = jm.Cohort(next(shifted).assign(entry=start), next(shifted), entry_time="entry")
+        found = jm.endpoint_table(cohort, given)
+        np.testing.assert_allclose(found[["time", "confirmed"]] - start, expected, atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (FALL | {"direction": "above"}, "0.6 times the baseline is no level above it"),
+        (FALL | {"threshold": 40}, "a fall of 40% is 0.6"),
+        (FALL | {"threshold": -0.4}, "a fall of 40% is 0.6"),
+        ({"threshold": 2, "plus": "baseline", "direction": "below"}, "a fall of 2 is -2"),
+        (FALL | {"times": "nadir"}, 'a fall from the "baseline" or the "peak"'),
+        (PHOENIX | {"times": "nadir"}, "not both"),
+        (DOUBLING | {"times": 2}, "times must be"),
+    ],
+)
+def test_a_relative_rule_must_be_a_change_in_its_direction(options, message):
+    with pytest.raises(jm.ModelError, match=message):
+        relative(options)
+
+
+def test_a_multiple_of_a_logarithm_is_refused_with_a_remedy():
+    logs = one(np.log([0.5, 0.9, 1.0]))
+    with pytest.raises(jm.DataError, match="plus='baseline'"):
+        jm.derive_endpoint(logs, relative(DOUBLING), "bcr")
+    mended = relative({"threshold": np.log(2), "plus": "baseline"})
+    assert outcome(jm.derive_endpoint(logs, mended, "bcr")) == ("bcr", 18)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
+from mcicjm.data.baseline_and_nadir import least_to_qualify, references
 from mcicjm.data.cohort import Cohort, require_cohort
 from mcicjm.data.columns import counted
 from mcicjm.data.limits import Readings
@@ -34,6 +35,8 @@ class Runs:
         reading and of the one that met the rule. NaN where there is none.
     latest
         The time of the subject's last reading.
+    reference
+        The baseline, nadir or peak when the rule was met, or else now. NaN where there is none.
     """
 
     length: np.ndarray
@@ -41,6 +44,7 @@ class Runs:
     first: np.ndarray
     confirmed: np.ndarray
     latest: np.ndarray
+    reference: np.ndarray
 
     @property
     def met(self) -> np.ndarray:
@@ -69,12 +73,20 @@ def replay(cohort: Cohort, rule: Threshold) -> Runs:
     readings = Readings(np.zeros(0), np.zeros(0)) if empty else cohort.readings(rule.marker)
     rows, readings = counting_rows(cohort, readings), oriented(readings, rule.direction)
     subject, time = cohort.visit_subject[rows], cohort.visit_time[rows]
-    level = rule.threshold if rule.direction == "above" else -rule.threshold
-    slack = SINGLE_ROUNDING * abs(level)
-    surely = readings.lower[rows] >= level - slack
-    possibly = surely | (readings.upper[rows] > level + slack)
+    if rule.reference:
+        against, reference = references(cohort, readings, rule.moves)
+        surely = possibly = readings.lower[rows] >= least_to_qualify(rule, against[rows])
+    else:
+        level = rule.sign * rule.threshold
+        slack = SINGLE_ROUNDING * abs(level)
+        surely = readings.lower[rows] >= level - slack
+        possibly = surely | (readings.upper[rows] > level + slack)
 
     runs = _runs(cohort, rule, subject, time, surely)
+    if rule.reference:
+        confirms = time == runs.confirmed[subject]
+        reference[subject[confirms]] = against[rows[confirms]]
+        runs = replace(runs, reference=rule.sign * reference)
     if (possibly != surely).any():
         other = _runs(cohort, rule, subject, time, possibly)
         if (unclear := other.met & (runs.confirmed != other.confirmed)).any():
@@ -120,18 +132,35 @@ def _runs(
         first=time_of(end - length + 1, length > 0),
         confirmed=time_of(end, met),
         latest=latest,
+        reference=np.full(len(cohort), np.nan),
     )
 
 
-def _checked(cohort: Cohort, rule: Threshold) -> tuple[Runs, np.ndarray, np.ndarray]:
-    """The runs, the statuses, and who is pending: an event ends a run for good."""
+def refuse_negative_multiples(cohort: Cohort, rule: Threshold, runs: Runs) -> None:
+    """A user's own readings must be on a scale on which multiples have a meaning."""
+    if rule.times and (negative := np.isfinite(runs.reference) & (runs.reference < 0)).any():
+        raise DataError(
+            f"The {rule.times} of {rule.marker!r} is below 0 for id "
+            f"{first_few(cohort.ids[negative])}, so a multiple of it has no meaning. If the column "
+            "holds logarithms, a multiple is a difference: give its logarithm as the threshold, "
+            f"with plus={rule.times!r}. Otherwise correct those readings."
+        )
+
+
+def _checked(cohort: Cohort, rule: Threshold) -> Runs:
     require_cohort(cohort)
     if not hasattr(rule, "consecutive"):
         raise ModelError(f"The rule must be a Threshold, not a {type(rule).__name__}.")
     cohort.readings(rule.marker)  # refuses a column that is not there
     runs = replay(cohort, rule)
+    refuse_negative_multiples(cohort, rule, runs)
+    return runs
+
+
+def _standing(cohort: Cohort, runs: Runs) -> tuple[np.ndarray, np.ndarray]:
+    """The statuses, and who is pending: an event ends a run for good."""
     status = np.full(len(cohort), CENSORED, object) if cohort.status is None else cohort.status
-    return runs, status, (runs.length > 0) & ~runs.met & (status == CENSORED)
+    return status, (runs.length > 0) & ~runs.met & (status == CENSORED)
 
 
 def endpoint_table(cohort: Cohort, rule: Threshold) -> pd.DataFrame:
@@ -143,9 +172,11 @@ def endpoint_table(cohort: Cohort, rule: Threshold) -> pd.DataFrame:
         One row per subject: ``id``; ``state``, one of ``"met"``, ``"pending"`` (censored during a
         run) and ``"not met"``; ``time``, the endpoint's date under the rule's convention;
         ``left``, which under interval dating makes the interval (left, time] and is otherwise
-        absent; and ``confirmed``, the time of the run's last reading.
+        absent; and ``confirmed``, the time of the run's last reading. A relative rule adds
+        ``baseline``, ``nadir`` or ``peak``, as it stood at the endpoint or else at the end.
     """
-    runs, _, pending = _checked(cohort, rule)
+    runs = _checked(cohort, rule)
+    _, pending = _standing(cohort, runs)
     dated = runs.confirmed if rule.dating == "confirmation" else runs.first
     times = {"left": np.fmax(runs.before, cohort.entry_time)} if rule.dating == "interval" else {}
     times |= {"time": dated, "confirmed": runs.confirmed}
@@ -154,6 +185,7 @@ def endpoint_table(cohort: Cohort, rule: Threshold) -> pd.DataFrame:
             "id": cohort.ids,
             "state": np.select([runs.met, pending], ["met", "pending"], "not met"),
             **{name: np.where(runs.met, values, np.nan) for name, values in times.items()},
+            **({rule.reference: runs.reference} if rule.reference else {}),
         }
     )
 
@@ -185,7 +217,12 @@ def derive_endpoint(
         Another event keeps its status unless the endpoint is dated before it.
     """
     event = event_name(event)
-    runs, status, pending = _checked(cohort, rule)
+    return end_records(cohort, rule, _checked(cohort, rule), event, backdate)
+
+
+def end_records(cohort: Cohort, rule: Threshold, runs: Runs, event: str, backdate: bool) -> Cohort:
+    """The work of ``derive_endpoint``, given the rule's runs."""
+    status, pending = _standing(cohort, runs)
     if event.casefold() in {label.casefold() for label in set(status)}:
         raise DataError(
             f"The cohort already has the status {event!r}. Derive the endpoint from the records "

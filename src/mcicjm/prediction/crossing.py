@@ -11,21 +11,26 @@ import xarray as xr
 from numpy.typing import ArrayLike
 
 from mcicjm.data import Cohort
-from mcicjm.data.endpoints import counting_rows, replay, within
+from mcicjm.data.baseline_and_nadir import assay_range
+from mcicjm.data.endpoints import counting_rows, refuse_negative_multiples, replay, within
+from mcicjm.data.limits import Limits, parse_limits
 from mcicjm.data.times import snap
 from mcicjm.design import Design
+from mcicjm.design.extrapolation import warn_outside_readings
 from mcicjm.design.frames import Frame
 from mcicjm.errors import ModelError, suggest
+from mcicjm.prediction.confirmations import Visit, confirmations
 from mcicjm.prediction.draws import ByDraw
 from mcicjm.prediction.landmarks import PAST, Landmarks, Sampling
 from mcicjm.prediction.markers import family_values, simulate_readings, visit_values
+from mcicjm.prediction.relative_rules import READINGS, Outlook, RelativeForecast, rows_of
+from mcicjm.prediction.steps import Steps
 from mcicjm.spec import Family, Threshold
 
 if TYPE_CHECKING:
     from mcicjm.likelihood.replicas import Question
 
 MET = "met"
-READINGS = 32  # simulated per sample and visit, for a family with no distribution function
 
 
 def predict_crossing(
@@ -37,6 +42,8 @@ def predict_crossing(
     horizons: ArrayLike | None = None,
     rule: Threshold | str | None = None,
     visit: dict[str, Any] | None = None,
+    limits: dict[str, dict[str, float]] | None = None,
+    steps: Steps = None,
     prob: float = 0.95,
     draws: int | None = 200,
     samples: int | None = None,
@@ -47,17 +54,24 @@ def predict_crossing(
 
     The rule looks at readings, noise included, so the answer depends on the visits. It is not the
     time at which the trajectory crosses the threshold. A run that is open at the landmark goes on.
+    Readings to come can move a nadir or a peak, and the first of them is the baseline of a subject
+    who has none yet.
 
     Parameters
     ----------
-    idata, cohort, landmark, prob, draws, samples, by_draw, random_seed
+    idata, cohort, landmark, steps, prob, draws, samples, by_draw, random_seed
         As for ``predict_risk``.
     times, horizons
-        Every future visit, counted from the origin, or else from the landmark.
+        Every future visit, counted from the origin, or else from the landmark. One at the landmark
+        counts unless the record has a reading then.
     rule
         A ``Threshold``, or the name of one of the model's endpoints. By default its only one.
     visit
         As for ``predict_marker``.
+    limits
+        The assay limits of the readings to come, as in ``{"psa": {"lower": 0.05}}``, or ``{}`` for
+        none. They matter only to a relative rule, whose reference stops at a limit. By default, the
+        latest that the subject's readings show, or else the cohort's usual ones.
 
     Returns
     -------
@@ -68,27 +82,39 @@ def predict_crossing(
         dating; landmark, state and ess. Those who have ``"met"`` the rule are not scored.
     """
     sampling = Sampling.of(idata, draws, samples, random_seed, prob)
-    at = Landmarks.of(idata, cohort, landmark)
+    at = Landmarks.of(idata, cohort, landmark, steps)
     design, rule = at.design, _read_rule(at, rule)
     marker, grid = _marker_of(design, rule), at.grid(times, horizons)
     given, runs = visit_values(design, [marker], visit), replay(at.known, rule)
+    refuse_negative_multiples(at.known, rule, runs)
+    assay = _assay(marker, rule.marker, at.known, limits)
     followed = at.followed
     at = dataclasses.replace(at, state=at.state.copy())
     at.state[followed[runs.met[followed]]] = MET
-    subjects, held = at.followed, grid > at.time[:, None]
+    subjects, end = at.followed, at.known.exit_time
+    unread = snap(runs.latest, end) != end
+    due_now = unread[:, None] & (grid == at.time[:, None])
+    held = due_now | (grid > at.time[:, None])
+    # A reading at entry replaces any earlier one as the baseline.
+    reference = np.where(due_now.any(axis=1) & (end == at.known.entry_time), np.nan, runs.reference)
     ahead = at.ahead(grid, subjects)
+    if ahead.max(initial=-np.inf) <= design.clock.end:  # otherwise that has already warned
+        warn_outside_readings(design, [marker], ahead[held[subjects]])
     before = np.where(held[subjects], ahead, runs.latest[subjects, None])
     goes_on = within(np.diff(np.c_[runs.latest[subjects], before], axis=1), rule.window)
 
     from mcicjm.likelihood import forecast, trajectories
 
     frame = trajectories.visits_frame(design.table(at.known.take(subjects)), ahead, given)
-    limits, above = _limits(design, marker, rule, frame)
-    limits, family = limits.reshape(ahead.shape), design.markers[marker].family
-    exact = type(family).log_tail is not Family.log_tail
+    exact = type(design.markers[marker].family).log_tail is not Family.log_tail
     question: Question = trajectories.Trajectories([marker], ahead, given)
-    if exact:
-        question = trajectories.Beyond([marker], ahead, given, limits=limits, above=above)
+    if rule.reference:
+        relative = RelativeForecast(design, marker, rule, sampling)
+    else:
+        levels, above = _levels(design, marker, rule, frame)
+        levels = levels.reshape(ahead.shape)
+        if exact:
+            question = trajectories.Beyond([marker], ahead, given, limits=levels, above=above)
     events, hidden = list(design.hazards), design.model.hidden
     if competing := [name for name in events if name != hidden]:
         survival: Question = forecast.FirstEvent(ahead, competing, None)
@@ -100,17 +126,33 @@ def predict_crossing(
     each = ByDraw(sampling, grid, "chance", "risk") if by_draw else None
     for part in sampling.run(at, subjects, question):
         own, visits = subjects[part.subjects], grid.shape[1]
-        qualifies = part.answers[:visits]
-        if not exact:
-            p = family_values(design, marker, sampling, frame, part)
-            limit = limits[part.subjects].T[:, :, None, None]
-            qualifies = _simulated(design, marker, qualifies, p, limit, above, sampling.seed)
-        steps = held[own], goes_on[part.subjects]
-        chance = _confirmations(qualifies, runs.length[own], *steps, rule.consecutive)
+        answers, p = part.answers[:visits], family_values(design, marker, sampling, frame, part)
+        if not rule.reference and not exact:
+            level = levels[part.subjects].T[:, :, None, None]
+            answers = _simulated(design, marker, answers, p, level, above, sampling.seed)
+        chance, shape = np.zeros(answers.shape), answers.shape[2:]
+        for k, (row, who) in enumerate(zip(part.subjects, own, strict=True)):
+            if not len(due := np.flatnonzero(held[who])):
+                continue
+            values, run = answers[due, k].reshape(len(due), -1), runs.length[who]
+            if rule.reference:
+                outlook = Outlook(
+                    frame=rows_of(frame, row * visits + due),
+                    eta=values,
+                    p={name: np.repeat(v[due, k, :, 0], shape[1], axis=1) for name, v in p.items()},
+                    draw=np.repeat(np.arange(shape[0]), shape[1]),
+                    reference=reference[who],
+                    limits=assay[who],
+                )
+                found = relative(outlook, goes_on[row, due], run)
+            else:
+                chances = map(Visit, values[:, None])
+                found = confirmations(chances, goes_on[row, due], run, rule.consecutive)
+            chance[due, k] = found.reshape(len(due), *shape)
         chance *= part.answers[-visits:] if competing else 1
         risk = np.minimum(chance.cumsum(axis=0), 1)
-        found = [part.mean(chance), part.mean(risk), *part.quantiles(risk, sampling.levels)]
-        result[:, own], ess[own] = np.swapaxes(found, 1, 2), part.ess.sum(axis=1)
+        summary = [part.mean(chance), part.mean(risk), *part.quantiles(risk, sampling.levels)]
+        result[:, own], ess[own] = np.swapaxes(summary, 1, 2), part.ess.sum(axis=1)
         if each:
             each.add(own, part, chance=chance, risk=risk)
 
@@ -145,6 +187,8 @@ def _marker_of(design: Design, rule: Threshold) -> str:
     usable = {name: r for name, r in design.responses.items() if not r.compares}
     for name, response in usable.items():
         if rule.marker in response.variables:
+            if any(isinstance(label, str) for label in design.markers[name].family.labels() or ()):
+                raise ModelError(f"A threshold needs numbers, and {rule.marker!r} has labels.")
             return name
     columns = [name for response in usable.values() for name in response.variables]
     raise ModelError(
@@ -153,13 +197,11 @@ def _marker_of(design: Design, rule: Threshold) -> str:
     )
 
 
-def _limits(design: Design, marker: str, rule: Threshold, frame: Frame) -> tuple[np.ndarray, bool]:
+def _levels(design: Design, marker: str, rule: Threshold, frame: Frame) -> tuple[np.ndarray, bool]:
     """The threshold on the model's scale, by row, and whether values above it qualify."""
     factor, labels = design.responses[marker].factor, design.markers[marker].family.labels()
     above = rule.direction == "above"
     if labels is not None:
-        if any(isinstance(label, str) for label in labels):
-            raise ModelError(f"A threshold needs numbers, and {rule.marker!r} has labels.")
         side: Any = "left" if above else "right"
         rank = np.searchsorted(labels, rule.threshold, side) - (not above)
         return np.full(len(frame), float(rank)), above
@@ -191,21 +233,19 @@ def _simulated(
     return shares / READINGS
 
 
-def _confirmations(
-    qualifies: np.ndarray, length: np.ndarray, held: np.ndarray, goes_on: np.ndarray, needed: int
-) -> np.ndarray:
-    """The chance that a run is completed at each visit, from that of each reading qualifying."""
-    runs = np.zeros((needed, *qualifies.shape[1:]))
-    runs[length, np.arange(len(length))] = 1
-    chance = np.zeros(qualifies.shape)
-    for visit, p in enumerate(qualifies):
-        now = np.flatnonzero(held[:, visit])
-        broken = now[~goes_on[now, visit]]
-        runs[0, broken], runs[1:, broken] = runs[:, broken].sum(axis=0), 0
-        chance[visit, now] = runs[-1, now] * p[now]
-        failed = runs[:, now].sum(axis=0) * (1 - p[now])
-        runs[1:, now], runs[0, now] = runs[:-1, now] * p[now], failed
-    return chance
+def _assay(marker: str, column: str, known: Cohort, limits: Any) -> np.ndarray:
+    """The lowest and highest reading that the visits to come can report, shaped (subjects, 2)."""
+    if limits is None:
+        return np.transpose(assay_range(known, column))
+    given = parse_limits(limits)
+    for name in given.keys() - {marker, column}:
+        raise ModelError(f"limits= names {name!r}, but the rule is on {column!r}.")
+    stated = given.get(column) or given.get(marker) or Limits()
+    lower = -np.inf if stated.lower is None else stated.lower
+    upper = np.inf if stated.upper is None else stated.upper
+    if isinstance(lower, str) or isinstance(upper, str) or stated.between or lower >= upper:
+        raise ModelError('The limits= of visits to come must be numbers, "lower" below "upper".')
+    return np.tile([lower, upper], (len(known), 1))
 
 
 def _datings(at: Landmarks, rule: Threshold, grid: np.ndarray, held: np.ndarray) -> dict[str, Any]:

@@ -9,12 +9,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mcicjm.data import CENSORED, Cohort, derive_endpoint
+from mcicjm.data import CENSORED, Cohort
+from mcicjm.data.baseline_and_nadir import assay_range
+from mcicjm.data.endpoints import end_records, replay
+from mcicjm.data.outcomes import event_name
 from mcicjm.data.rearranging import with_results
 from mcicjm.design import Design
 from mcicjm.simulation.event_times import EventTimes
 from mcicjm.simulation.readings import Draw
 from mcicjm.simulation.schedules import ATTENDED, SUBJECT, Entrants, due
+from mcicjm.spec import Threshold
 
 
 def planned_cohort(
@@ -105,8 +109,18 @@ def follow(
     return cohort, times
 
 
-def end_at(endpoints: Mapping[str, Any], cohort: Cohort) -> Cohort:
-    """The cohort with each record cut at the reading that confirms an endpoint."""
+def end_at(
+    endpoints: Mapping[str, Threshold], cohort: Cohort, original: Cohort | None = None
+) -> Cohort:
+    """The cohort with each record cut at the reading that confirms an endpoint.
+
+    If it replicates an ``original``, a baseline or nadir stops at that cohort's assay limits.
+    """
     for name, rule in endpoints.items():
-        cohort = derive_endpoint(cohort, rule, name, backdate=False)
+        reported = cohort
+        if original is not None and rule.reference:
+            limits = np.array(assay_range(original, rule.marker))[:, cohort.visit_subject]
+            values = np.clip(cohort.readings(rule.marker).lower, *limits)
+            reported = cohort.with_column("measurements", rule.marker, values)
+        cohort = end_records(cohort, rule, replay(reported, rule), event_name(name), backdate=False)
     return cohort
