@@ -1,10 +1,19 @@
 import dataclasses
+import re
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
-from threshold_cohorts import derived_by_hand, followed, with_hazard
+from threshold_cohorts import (
+    DERIVATIONS,
+    Y_MODEL,
+    derived_by_hand,
+    followed,
+    quarterly,
+    verdict,
+    with_hazard,
+)
 
 import mcicjm as jm
 from mcicjm.design import Design, make_arrays
@@ -57,8 +66,82 @@ def test_near_agreement_warns(raw):
     status[np.flatnonzero(status == "recurrence")[:2]] = "censored"
     with pytest.warns(DataWarning, match="all but 2 of 200"):
         with_hazard(RULE).prior_table(cohort.with_outcome(cohort.exit_time, status))
+    late = cohort.with_outcome(cohort.exit_time + 0.2, cohort.status)
     with pytest.warns(DataWarning, match="apart from its dates"):
-        with_hazard(RULE).prior_table(cohort.with_outcome(cohort.exit_time + 0.2, cohort.status))
+        with_hazard(RULE).prior_table(late.take(range(70)))
+    with pytest.raises(jm.ModelError, match="apart from its dates"):
+        with_hazard(RULE).prior_table(late)
+
+
+@pytest.mark.parametrize("derivation", DERIVATIONS)
+def test_derivations_as_analysts_make_them(derivation):
+    assert verdict(Y_MODEL, quarterly(derivation, 0))[0] in DERIVATIONS[derivation]
+
+
+def remedy(words):
+    """The endpoints= that a refusal spells out."""
+    return eval(re.search(r"endpoints=(\{.*?\})", words)[1], {"Threshold": jm.Threshold})
+
+
+@pytest.mark.parametrize(
+    ("derivation", "threshold", "options"),
+    [
+        ("nadir + 2", 2, {"plus": "nadir"}),
+        ("doubling from baseline", 2, {"times": "baseline"}),
+        ("40% fall from baseline", 0.6, {"times": "baseline", "direction": "below"}),
+    ],
+)
+@pytest.mark.parametrize("n", [300, 3000])
+def test_the_remedy_is_the_rule_and_passes_the_status_check(derivation, threshold, options, n):
+    cohort = quarterly(derivation, 1, n)
+    endpoints = remedy(verdict(Y_MODEL, cohort)[1])
+    rule = jm.Threshold("y", threshold, consecutive=1, dating="confirmation", **options)
+    assert endpoints == {"ev": rule}
+    assert verdict(jm.JointModel(Y_MODEL.markers, endpoints=endpoints), cohort)[0] == "silent"
+    wrong = dataclasses.replace(rule, threshold=1.1 * threshold)
+    with pytest.raises(jm.DataError, match="Correct the rule"):
+        jm.JointModel(Y_MODEL.markers, endpoints={"ev": wrong}).prior_table(cohort)
+
+
+def test_the_remedies_for_other_causes_and_for_groups():
+    cohort = quarterly("rule or another cause", 2)
+    endpoints = remedy(words := verdict(Y_MODEL, cohort)[1])
+    assert endpoints == {"ev": jm.Threshold("y", 4, dating="confirmation")}
+    unmet = jm.endpoint_table(cohort, endpoints["ev"])["state"] != "met"
+    others = (cohort.status == "ev") & unmet
+    assert f"other cases (id {cohort.ids[others][0]}, " in words
+    split = cohort.with_outcome(cohort.exit_time, np.where(others, "other", cohort.status))
+    model = jm.JointModel(Y_MODEL.markers, {"other": jm.Event("value(y)")}, endpoints=endpoints)
+    assert verdict(model, split)[0] == "silent"
+
+    cohort = quarterly("by sex", 2)
+    words = verdict(Y_MODEL, cohort)[1]
+    assert re.search(r"on 'sex': Threshold\('y', 3.0,.* for 'f'; Threshold\('y', 4.0,", words)
+    censored = jm.Cohort(cohort.subjects, cohort.measurements, censored=["censored", "ev"])
+    assert len(jm.JointModel(Y_MODEL.markers).prior_table(censored))
+
+
+def test_a_count_that_is_zero_when_any_record_ends_is_no_rule():
+    """Rows of recurrent events as a marker: 1 at each recurrence, and 0 at death or censoring."""
+    rng = np.random.default_rng(4)
+    rows = 1 + rng.poisson(1, 150)
+    visits = pd.DataFrame({"id": np.repeat(range(150), rows)})
+    visits["time"] = pd.Series(rng.exponential(size=len(visits))).groupby(visits["id"]).cumsum()
+    visits["lesions"] = visits["id"].duplicated(keep="last").astype(int)
+    subjects = visits.groupby("id", as_index=False)["time"].last()
+    subjects["status"] = np.where(rng.random(150) < 0.8, "death", "censored")
+    marker = jm.Marker("lesions ~ time", family=jm.Poisson())
+    model = jm.JointModel({"lesions": marker}, {"death": jm.Event("value(lesions)")})
+    assert verdict(model, jm.Cohort(subjects, visits)) == ("silent", "")
+
+
+def test_a_rule_on_grades_is_named_by_their_values():
+    cohort = quarterly("two readings of 4", 3)
+    grade = np.digitize(cohort.readings("y").lower, [1, 2, 4]) + 1
+    marker = jm.Marker("grade ~ time", family=jm.Ordinal())
+    model = jm.JointModel({"grade": marker}, {"ev": jm.Event("value(grade)")})
+    words = verdict(model, cohort.with_column("measurements", "grade", grade))[1]
+    assert remedy(words) == {"ev": jm.Threshold("grade", 4, dating="confirmation")}
 
 
 def test_a_declared_derivation_is_refused_however_few_the_events(raw):

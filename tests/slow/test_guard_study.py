@@ -1,14 +1,18 @@
 """The guard over many simulated cohorts: every derived endpoint is caught, no distinct one is."""
 
-import warnings
-
 import numpy as np
 import pytest
-from threshold_cohorts import derived_by_hand, followed, with_hazard
+from threshold_cohorts import (
+    DERIVATIONS,
+    Y_MODEL,
+    derived_by_hand,
+    followed,
+    quarterly,
+    verdict,
+    with_hazard,
+)
 
 import mcicjm as jm
-from mcicjm.design import Design
-from mcicjm.design.endpoints import guard
 
 pytestmark = pytest.mark.slow
 COHORTS = 200
@@ -26,14 +30,9 @@ def tables(rng, **options):
     )
 
 
-def verdict(model, cohort, event):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        try:
-            guard(*Design.learn(model, cohort))
-        except jm.ModelError as error:
-            return "refused" if f"event {event!r}" in str(error) else "refused another"
-    return "warned" if caught else "silent"
+def about(event, model, cohort):
+    found, words = verdict(model, cohort)
+    return "refused another" if found == "refused" and f"event {event!r}" not in words else found
 
 
 @pytest.mark.parametrize("dating", ["confirmation", "first", "interval"])
@@ -50,7 +49,7 @@ def test_every_derived_endpoint_is_refused(dating, consecutive):
         )
         cohort = derived_by_hand(subjects, visits, rule)
         if np.sum(cohort.status == "recurrence") >= 10:
-            verdicts.append(verdict(with_hazard(rule), cohort, "recurrence"))
+            verdicts.append(about("recurrence", with_hazard(rule), cohort))
     assert set(verdicts) == {"refused"}
 
 
@@ -67,7 +66,29 @@ def test_no_distinct_event_is_refused(kind):
             exams = visits[["id", "time"]].assign(positive=found.to_numpy())
             model = jm.JointModel(model.markers, {"death": jm.HiddenEvent(sensitivity=1)})
         if np.sum(subjects["status"] == "death") >= 10:
-            verdicts.append(verdict(model, jm.Cohort(subjects, visits, exams), "death"))
+            verdicts.append(about("death", model, jm.Cohort(subjects, visits, exams)))
     print(kind, "warned:", verdicts.count("warned"))
     assert set(verdicts) <= {"silent", "warned"}
     assert verdicts.count("warned") <= 0.02 * COHORTS
+
+
+@pytest.mark.parametrize("dating", ["confirmation", "first", "interval"])
+def test_every_relative_endpoint_is_refused(dating):
+    rng, verdicts = np.random.default_rng([9, len(dating)]), []
+    changes = [(0.1, "plus", "nadir"), (2, "times", "nadir"), (2, "times", "baseline")]
+    changes += [(0.05, "plus", "baseline"), (0.6, "times", "baseline"), (0.5, "times", "peak")]
+    while len(verdicts) < COHORTS / 2:
+        threshold, option, reference = changes[rng.integers(len(changes))]
+        options = {"direction": "below" if option == "times" and threshold < 1 else "above"}
+        options |= {option: reference, "consecutive": int(rng.integers(1, 4))}
+        rule = jm.Threshold("psa", threshold, dating=dating, **options)
+        cohort = derived_by_hand(*tables(rng), rule)
+        if np.sum(cohort.status == "recurrence") >= 10:
+            verdicts.append(about("recurrence", with_hazard(rule), cohort))
+    assert set(verdicts) == {"refused"}
+
+
+@pytest.mark.parametrize("derivation", DERIVATIONS)
+def test_derivations_as_analysts_make_them(derivation):
+    verdicts = [verdict(Y_MODEL, quarterly(derivation, seed))[0] for seed in range(100, 110)]
+    assert set(verdicts) <= DERIVATIONS[derivation]
