@@ -50,6 +50,10 @@ class JointModel(Description):
     missing : "refuse", "model" or dict of Covariate
         What to do with gaps in covariates. A dict models them too, and replaces the default
         model of each covariate that it names.
+    selection : bool
+        Whether subjects who enter late are survivors: they are in the cohort only because they had
+        no event between the earliest entry and their own. Give False if entry is when a subject's
+        risk begins, as for patients enrolled at diagnosis and followed in calendar time.
 
     Examples
     --------
@@ -152,7 +156,8 @@ class JointModel(Description):
         ConvergenceWarning
             Naming the parameters that have not converged, and the remedy.
         DataWarning
-            If a rule on a marker's readings nearly reproduces an event, or a group has no events.
+            If a rule on a marker's readings nearly reproduces an event, a group has no events, or
+            a default prior holds a hazard's coefficient.
 
         Raises
         ------
@@ -222,7 +227,11 @@ class JointModel(Description):
         return prior_fit.sample_prior(arrays, plan, int(draws), seed)
 
     def at(
-        self, parameters: Mapping[tuple[str, str], Any] | pd.Series, cohort: Cohort
+        self,
+        parameters: Mapping[tuple[str, str], Any] | pd.Series,
+        cohort: Cohort,
+        *,
+        knots: xr.DataTree | None = None,
     ) -> xr.DataTree:
         """A fit of one draw, at chosen values, to simulate or predict from.
 
@@ -235,5 +244,8 @@ class JointModel(Description):
         cohort
             Sets the knots, levels and centring, as it would in a fit. Its subjects suffice when
             the model states its knots.
+        knots
+            The fit that the values come from. Its knots, levels, centring and clock then hold in
+            place of the cohort's. A column of ``summary`` knows its fit, and needs no such help.
         """
-        return fit_at(Design.learn(self, cohort)[0], parameters)
+        return fit_at(self, parameters, cohort, knots)

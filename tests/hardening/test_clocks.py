@@ -28,7 +28,7 @@ FEW = {"draws": 1, "samples": 16}
 TIMES = {"time", "times", "landmark", "until", "start", "exam_time", "entry", "entry_time"}
 TIMES |= {"onset", "onset_lower", "onset_upper", "dated", "left", "progression", "treatment"}
 RULE = jm.Threshold("psa", 4.0, dating="interval")
-BASELINE = jm.PiecewiseConstant(3)
+BASELINE = jm.PSpline(6)
 
 
 def tables(shift):

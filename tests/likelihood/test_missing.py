@@ -53,7 +53,7 @@ def linear(point, submodel, row):
     return sum(
         value * np.prod([factor(name) for name in term.split(":")])
         for term, value in terms
-        if term != "sigma"
+        if term != "sigma" and not term.startswith("loading")
     )
 
 
@@ -91,7 +91,8 @@ def enumerate_subject(point, i, effects):
     needed = {n: read[[m for m in read if n in formulas[m].formula]].any(axis=1) for n in varying}
 
     def effect(owner):
-        return u.get(owner, 0.0)
+        loadings = {m: point.values.get((owner, f"loading[{m}:Intercept]"), 0.0) for m in u}
+        return u.get(owner, 0.0) + sum(loading * u[m] for m, loading in loadings.items())
 
     def visit_density(row, j):
         visit = VISITS.loc[j]

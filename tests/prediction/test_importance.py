@@ -206,6 +206,7 @@ def test_every_family(family):
     assert_allclose(quick, slow, rtol=1e-12)
     expected = np.log(NORMAL @ np.nan_to_num(np.exp(slow)))
     assert_allclose(log_likelihoods(point.idata, cohort), expected, atol=2e-3)
-    forecast = jm.predict_marker(point.idata, cohort, times=3).iloc[0]
+    with pytest.warns(jm.ExtrapolationWarning, match="outside the fitted readings"):
+        forecast = jm.predict_marker(point.idata, cohort, times=3).iloc[0]
     assert forecast["lower"] < forecast["value"] < forecast["upper"]
     assert forecast["reading_lower"] <= forecast["reading_upper"]

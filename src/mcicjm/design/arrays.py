@@ -24,12 +24,14 @@ from mcicjm.errors import Problems
 class Timeline:
     """The events' part: exam intervals, and each hazard at its quadrature nodes.
 
-    ``splits`` says how many times each case's panels were halved.
+    ``splits`` says how many times each case's panels were halved. ``before_entry`` has the hazards
+    that select the entrants, from the start of the clock to each case's entry.
     """
 
     steps: Steps | None
     nodes: Mapping[str, Nodes]
     splits: np.ndarray
+    before_entry: Mapping[str, Nodes]
 
 
 @dataclass(frozen=True)
@@ -117,7 +119,15 @@ def make_timeline(design: Design, table: Table, splits: np.ndarray, order: int) 
         for name in group:
             ends_in_it = np.asarray(cohort.status == name)[table.subject] & (name != hidden)
             nodes[name] = design.hazards[name].nodes(table, panels, ends_in_it & (exit == 0))
-    return Timeline(steps, nodes, splits)
+    waited = Segments(np.arange(len(table)), np.minimum(design.clock.start, entry), entry)
+    before_entry = {
+        name: design.hazards[name].nodes(
+            table, shared_panels(design, [name], table, waited, splits, order)
+        )
+        for name in design.selecting_events()
+        if (waited.upper > waited.lower).any()
+    }
+    return Timeline(steps, nodes, splits, before_entry)
 
 
 def shared_panels(

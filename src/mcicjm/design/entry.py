@@ -35,7 +35,7 @@ def protocol_origin(design: Design, cohort: Cohort) -> np.ndarray:
 
     A fit of format 1, which is known by keeping no range of its readings, counts them from 0.
     """
-    return cohort.entry_time * ("read_between" in design._memory)
+    return cohort.entry_time * (design.format > 1)
 
 
 def assume_entry(design: Design, cohort: Cohort) -> Cohort:

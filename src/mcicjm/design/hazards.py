@@ -53,7 +53,7 @@ class Hazard:
         markers: Mapping[str, Predictor],
     ) -> None:
         self.name, self.formula, self.baseline, self.markers = name, formula, baseline, markers
-        effects = {marker: [c.name for c in found.random] for marker, found in markers.items()}
+        effects = {marker: list(found.named_effects) for marker, found in markers.items()}
         self.columns = [column for column in formula.columns(effects) if column.parts]
         self.terms: list[Term] = []
         self.targets: dict[Shape | Product, int] = {}
@@ -99,7 +99,7 @@ class Hazard:
 
         latent = NO_LATENT
         if references:
-            reference, index = references[0]
+            reference = references[0].factor
             if len(references) > 1 or (reference.function == "onset" and (parts or links)):
                 raise ModelError(
                     f"In the term {column.name!r}: onset() can interact only with baseline "
@@ -107,7 +107,7 @@ class Hazard:
                 )
             if reference.function == "onset":
                 return add(ONSET, NO_LATENT)
-            latent = catalogue.effect_feature(self.markers[reference.target].effects[index])
+            latent = catalogue.effect_feature(self.effect_of(references[0]))
         if not links:
             return add(self._target(Shape(parts)), latent)
         link = links[0]
@@ -119,6 +119,15 @@ class Hazard:
             if constant != 0:
                 shape = Shape(parts) if constant else Shape(parts, link, j)
                 add(self._target(shape), marker.rows[j])
+
+    @property
+    def is_random(self) -> bool:
+        """Whether it may differ between subjects with the same covariates."""
+        return bool(self.products) or any(term.latent != NO_LATENT for term in self.terms)
+
+    def effect_of(self, part: Part) -> int:
+        """The random effect that one column of a ``random()`` term stands for."""
+        return list(self.markers[part.factor.target].named_effects.values())[part.column]
 
     @property
     def links(self) -> list[Link]:
@@ -215,6 +224,20 @@ class Nodes:
     first_weight: np.ndarray
     product_parts: Sequence[np.ndarray]
     link_bases: Mapping[Link, np.ndarray]
+
+    def repeated(self, copies: int, cases: int) -> Nodes:
+        """For that many copies of all the cases, one after another. They share their columns."""
+        old, copy = self.panels, np.arange(copies)[:, None]
+        arrays = {name: getattr(old, name) for name in ("lower", "upper", "time", "weights")}
+        panels = dataclasses.replace(
+            old,
+            case=(old.case + cases * copy).ravel(),
+            starts=np.r_[0, (old.starts[1:] + old.starts[-1] * copy).ravel()],
+            **{name: np.concatenate([values] * copies) for name, values in arrays.items()},
+        )
+        blocks = (self.blocks + (cases * copy)[:, :, None] * [1, 0, 0]).reshape(-1, 3)
+        first_weight = np.tile(self.first_weight, copies)
+        return dataclasses.replace(self, panels=panels, blocks=blocks, first_weight=first_weight)
 
 
 def check_references(

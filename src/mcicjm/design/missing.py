@@ -18,8 +18,10 @@ import pandas as pd
 
 from mcicjm.design.expressions import variable_name
 from mcicjm.design.factors import Factor
+from mcicjm.design.formulas import INTERCEPT, Column
 from mcicjm.design.frames import Table, label, ranks_of, starts_of, unseen_levels
 from mcicjm.design.outcomes import Outcome, Rows
+from mcicjm.design.predictors import Loading, Predictor
 from mcicjm.errors import DataError, ModelError, Problems, suggest
 from mcicjm.spec import Covariate
 
@@ -137,6 +139,27 @@ def _linear_use(name: str, uses: Sequence[Factor]) -> Factor:
             f"log({name}), alone or in ':' interactions. Make any grouping a column of its own."
         )
     return factor
+
+
+def loadings(item: Incomplete, markers: Sequence[Predictor]) -> list[Loading]:
+    """The markers' random effects that predict a baseline covariate.
+
+    Readings inform a gap through the terms of their formula that hold the covariate. Without these
+    loadings it would be imputed as if unrelated to the rest, and so fail to act as a confounder.
+    """
+
+    def holds_it(column: Column) -> bool:
+        return [part.factor.covariates for part in column.case_parts] == [[item.name]]
+
+    found = []
+    for marker in () if item.per_visit else markers:
+        explained = {column.row_parts for column in marker.fixed if holds_it(column)}
+        for column, effect in zip(marker.random, marker.effects, strict=True):
+            if not marker.loadings and column.row_parts not in explained:
+                found.append(
+                    Loading(f"{marker.name}:{column.name}", effect, [(Column(INTERCEPT, ()), 1.0)])
+                )
+    return found
 
 
 def check_order(incomplete: Sequence[Incomplete], position: int, factors: Sequence[Factor]) -> None:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import itertools
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,13 +16,15 @@ from mcicjm.data.cohort import require_cohort
 from mcicjm.design import missing
 from mcicjm.design.entry import settle_entry
 from mcicjm.design.exams import align
+from mcicjm.design.exposure import exposure_to
 from mcicjm.design.factors import Factor
-from mcicjm.design.formulas import Formula
+from mcicjm.design.formulas import Column, Formula
 from mcicjm.design.frames import Clock, Kind, Table, label
 from mcicjm.design.hazards import Hazard, check_references
+from mcicjm.design.origins import recentring
 from mcicjm.design.outcomes import Outcome
 from mcicjm.design.parameters import ONE
-from mcicjm.design.predictors import Catalogue, Predictor, Term, term_table
+from mcicjm.design.predictors import Catalogue, Loading, Predictor, Term, term_table
 from mcicjm.design.responses import Response
 from mcicjm.errors import ModelError, Problems, suggest
 from mcicjm.spec import (
@@ -38,6 +41,7 @@ from mcicjm.spec.description import RANDOM
 from mcicjm.spec.families import Categorical
 
 MOST_EFFECTS = 40
+FORMAT_VERSION = 2  # of a saved fit; from_json also reads the earlier ones
 
 
 class Design:
@@ -53,14 +57,17 @@ class Design:
         The parameters, and the random effects.
     clock
         The fitted follow-up.
+    format
+        That of the release that learnt it. A design keeps the assumptions of its format.
     """
 
     def __init__(self, model: Description, memory: dict[str, Any]) -> None:
         self.model, self._memory = model, memory
         self.time_name: str = memory["time_name"]
         self.id_name: str = memory["id_name"]
+        self.format: int = memory["format"]
         self.unit: str | None = memory["unit"]
-        self.clock = Clock(memory.get("start", 0.0), memory["horizon"])
+        self.clock = Clock(memory["start"], memory["horizon"])
         self.kinds = {name: Kind(*kind) for name, kind in memory.get("kinds", {}).items()}
         self.fixed, self.random, self.event_formulas = parse_formulas(model)
         self.responses = {n: Response(n, f.response) for n, f in self.fixed.items() if f.response}
@@ -69,16 +76,30 @@ class Design:
         self._factors: dict[tuple[str, str], Factor] = {}
 
     @classmethod
-    def learn(cls, model: Description, cohort: Cohort) -> tuple[Design, Cohort]:
-        """The design on a cohort, and that cohort as the model sees it."""
+    def learn(
+        cls, model: Description, cohort: Cohort, like: Design | None = None
+    ) -> tuple[Design, Cohort]:
+        """The design on a cohort, and that cohort as the model sees it.
+
+        What it has in common with ``like`` is kept as that learnt it.
+        """
         require_cohort(cohort)
+        kept = like._shared_with(model) if like else {}
+        if kept.get("unit") and cohort.unit:
+            cohort = cohort.in_unit(kept["unit"])
         problems = Problems()
         with problems.collect():
             cohort = align(model, cohort)
         with problems.collect():
             start, end = Clock.of(cohort)
-            names = {"time_name": cohort.time_name, "id_name": cohort.id_name}
-            design = cls(model, {**names, "unit": cohort.unit, "start": start, "horizon": end})
+            names = {
+                "time_name": cohort.time_name,
+                "id_name": cohort.id_name,
+                "format": FORMAT_VERSION,
+            }
+            design = cls(
+                model, {**names, "unit": cohort.unit, "start": start, "horizon": end} | kept
+            )
             design._learn(design.table(cohort))
         problems.raise_any()
         design._build()
@@ -87,11 +108,33 @@ class Design:
     @classmethod
     def from_json(cls, text: str) -> Design:
         saved = from_plain(json.loads(text))
-        design = cls(saved["model"], saved["memory"])
+        model, memory = saved["model"], saved["memory"]
+        if "format" not in memory:
+            # Format 1 counted from time 0, and ignored selection.
+            model = dataclasses.replace(model, selection=False)
+            memory |= {"format": 1, "start": 0.0}
+        design = cls(model, memory)
         design._locate(design._formulas(), design.kinds.__getitem__)
         design._share(design.kinds.__getitem__)
         design._build()
         return design
+
+    def _shared_with(self, model: Description) -> dict[str, Any]:
+        """The part of the memory that also serves another model."""
+        memory = copy.deepcopy(self._memory | {"kinds": self.kinds})
+        for key, part, field in [
+            ("baselines", "events", "baseline"),
+            ("families", "markers", "family"),
+        ]:
+            old, new = (getattr(description, part) for description in (self.model, model))
+            memory[key] = {
+                name: learnt
+                for name, learnt in memory[key].items()
+                if name in new and getattr(new[name], field) == getattr(old[name], field)
+            }
+        if model.missing != self.model.missing:
+            del memory["incomplete"]
+        return {key: value for key, value in memory.items() if not key.endswith("_name")}
 
     def to_json(self) -> str:
         fields = dataclasses.fields(Description)
@@ -149,12 +192,12 @@ class Design:
         model, memory, problems = self.model, self._memory, Problems()
         extra = [] if isinstance(model.missing, str) else model.missing.items()
         chosen = [Formula(text, name) for name, c in extra for text in (c.formula, c.random)]
-        memory["families"], observed = {}, {}
+        families, observed = memory.setdefault("families", {}), {}
         for name, response in self.responses.items():
             with problems.collect():
-                family = memory["families"][name] = response.learn(
-                    model.markers[name].family, table
-                )
+                response.factor.memory = memory.get("responses", {}).get(name, {})
+                family = families.get(name) or response.learn(model.markers[name].family, table)
+                families[name] = family
                 observed[name] = np.zeros(len(table.visit), bool)
                 if response.is_given(table):
                     observed[name] = response.read(family, table).observed
@@ -174,15 +217,18 @@ class Design:
                     check_references(formula, random, paths, model.hidden)
             factors = self.factors() + [f for formula in chosen for f in formula.data_factors()]
             plan = missing.plan_models(table, factors, self.needed(observed), model.missing)
-            memory["incomplete"] = plan
+            used = {name for factor in factors for name in factor.covariates}
+            earlier = [item for item in memory.get("incomplete", ()) if item[0] in used]
+            memory["incomplete"] = earlier or plan
         problems.raise_any()
         self._share(table.kind)
-        cohort, memory["baselines"] = table.cohort, {}
+        cohort, baselines = table.cohort, memory.setdefault("baselines", {})
         read_at = {name: cohort.visit_time[rows] for name, rows in observed.items() if rows.any()}
-        memory["read_between"] = {name: (t.min(), t.max()) for name, t in read_at.items()}
+        memory.setdefault("read_between", {n: (t.min(), t.max()) for n, t in read_at.items()})
         for name, event in model.events.items():
-            times = cohort.exit_time[cohort.status == name]
-            memory["baselines"][name] = event.baseline.learn(self.clock.end, times)
+            with problems.collect():
+                exposure = exposure_to(name, name == model.hidden, cohort, self.clock)
+                baselines[name] = baselines.get(name) or event.baseline.learn(exposure)
         for (scope, _), factor in self._factors.items():
             with problems.collect():
                 factor.learn(self._learning_rows(factor, scope, table, observed))
@@ -234,6 +280,10 @@ class Design:
         for name, memory in self._memory.get("responses", {}).items():
             self.responses[name].factor.memory = memory
 
+    def recentring(self, columns: Sequence[Column]) -> np.ndarray:
+        """Takes these columns' coefficients at the start of follow-up to those of the formula."""
+        return recentring(columns, self.time_name, self.clock.start)
+
     def latent_factor(self, item: missing.Incomplete) -> Any:
         return self._factors.get(("", item.code))
 
@@ -264,22 +314,25 @@ class Design:
     def _build_markers(self) -> dict[str, Outcome]:
         columns = {name: formula.columns() for name, formula in self.random.items()}
         blocks = self.model.blocks()
+        bases = {name: self.recentring(own) for name, own in columns.items()}
         effects = {
-            name: self.catalogue.add_effects(name, [column.name for column in own], blocks[name])
+            name: self.catalogue.add_effects(name, [c.name for c in own], blocks[name], bases[name])
             for name, own in columns.items()
         }
         markers = {}
         for name, marker in self.model.markers.items():
             lender = marker.random.marker if isinstance(marker.random, Shared) else name
-            formula = self.fixed[name]
-            predictor = Predictor(
-                name,
-                self.catalogue,
-                formula.columns(),
-                columns[lender],
-                effects[lender],
-                lender != name,
-            )
+            formula, random = self.fixed[name], columns[lender]
+            loadings = [
+                Loading(
+                    column.name, effect, [(c, w) for c, w in zip(random, weights, strict=True) if w]
+                )
+                for column, effect, weights in zip(
+                    random, effects[lender], bases[lender].T, strict=True
+                )
+            ]
+            own: Any = (random, effects[name]) if lender == name else ((), (), loadings)
+            predictor = Predictor(name, self.catalogue, formula.columns(), *own)
             if not predictor.basis or (lender != name and not predictor.random):
                 raise ModelError(
                     f"The marker {name!r} has no terms, or none to borrow. Give it one."
@@ -293,10 +346,12 @@ class Design:
         fixed, random = (formula.columns() for formula in self._covariate_formulas[item.name])
         owner = f"p({item.name})".replace("/", " per ")
         names = [f"{owner[:-1]}={label(level)})".replace("/", " or ") for level in item.levels[1:]]
-        predictors = []
+        loadings, terms, predictors = [], [column.name for column in random], []
+        if self.format > 1:
+            loadings = missing.loadings(item, [m.predictors[0] for m in self.markers.values()])
         for name in names or [owner]:
-            effects = self.catalogue.add_effects(name, [column.name for column in random], owner)
-            predictors.append(Predictor(name, self.catalogue, fixed, random, effects))
+            effects = self.catalogue.add_effects(name, terms, owner, self.recentring(random))
+            predictors.append(Predictor(name, self.catalogue, fixed, random, effects, loadings))
         return Outcome(owner, Categorical() if item.levels else Gaussian(), predictors)
 
     def _build_random(self) -> None:
@@ -314,13 +369,13 @@ class Design:
         self.pairs = [(j, i) for i, j in pairs if effects[i].block == effects[j].block]
         for j, i in self.pairs:
             layout.add(RANDOM, f"corr[{effects[i].name}, {effects[j].name}]")
-        #: The positions of each loading and of the SD that it multiplies.
+        #: The position of each marker's loading, and the effect that it multiplies.
         self.loadings = []
-        for predictor in self.predictors():
-            for column, term in zip(predictor.random, predictor.random_terms, strict=True):
-                if predictor.borrowed:
-                    layout.add(predictor.name, f"loading_times_sd[{column.name}]")
-                    self.loadings.append((term.parameter, int(self.sds[term.latent])))
+        for name, marker in self.markers.items():
+            (predictor,) = marker.predictors
+            for loading, at in zip(predictor.loadings, predictor.loading_positions, strict=True):
+                layout.add(name, f"loading_times_sd[{loading.name}]")
+                self.loadings.append((at, loading.effect))
         owners = {(p.submodel, p.group): p.variable for p in layout.parameters}
         if len(set(owners.values())) < len(owners):
             raise ModelError("Two submodels' names run together in the posterior. Rename one.")
@@ -342,6 +397,17 @@ class Design:
     @property
     def hidden_event(self) -> HiddenEvent | None:
         return next((e for e in self.model.events.values() if isinstance(e, HiddenEvent)), None)
+
+    def selecting_events(self) -> list[str]:
+        """The events whose absence at entry says something about a subject's random effects."""
+        if not (self.model.selection and self.effects):
+            return []
+        prevalent = self.hidden_event is not None and self.hidden_event.prevalence != 0
+        return [
+            name
+            for name, hazard in self.hazards.items()
+            if hazard.is_random and not (prevalent and name == self.model.hidden)
+        ]
 
     def accuracy(self) -> dict[str, float | Unknown]:
         """The prevalence, sensitivities and specificities, in that order."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from mcicjm.design import default_priors as defaults
+from mcicjm.design.hazard_priors import HAZARD_WIDTH, SMOOTHING
 from mcicjm.spec import Description, HiddenEvent, PSpline, Shared, Unknown
 from mcicjm.spec.baselines import LEVEL_SCALE
 
@@ -24,6 +25,7 @@ def outline(model: Description) -> dict[str, list[tuple[str, str]]]:
             events.append(("", f"hidden: {', '.join(values)}{then}"))
     options = [("correlated", str(model.correlated))] * (model.correlated is not True)
     options += [("missing", str(model.missing))] * (model.missing != "refuse")
+    options += [("selection", "False")] * (not model.selection)
     sections = {
         "Markers": markers,
         "Events": events,
@@ -45,7 +47,7 @@ def _defaults(model: Description) -> list[tuple[str, str]]:
         for term, value in marker.family.parameters(1.0).items()
         if isinstance(value, Unknown)
     }
-    marker_width, hazard_width = f"{defaults.MARKER_WIDTH:g} s", f"{defaults.HAZARD_WIDTH:g}"
+    marker_width, hazard_width = f"{defaults.MARKER_WIDTH:g} s", f"{HAZARD_WIDTH:g}"
     rows = [
         (
             markers,
@@ -59,14 +61,14 @@ def _defaults(model: Description) -> list[tuple[str, str]]:
         (
             any(isinstance(marker.random, Shared) for marker in markers),
             "loadings",
-            f"Normal(0, {marker_width} / the lender's s)",
+            f"Normal(0, {marker_width} / the lender's SD)",
         ),
         (events, "hazard terms", f"Normal(0, {hazard_width} / the term's SD)"),
         (events, "log baseline", f"Normal(log crude rate, {LEVEL_SCALE:g}), at average covariates"),
         (
             any(isinstance(e.baseline, PSpline) for e in events),
             "spline smoothing",
-            str(defaults.SMOOTHING),
+            str(SMOOTHING),
         ),
         (any(event.frailty for event in events), "frailty SD", str(defaults.FRAILTY)),
     ]

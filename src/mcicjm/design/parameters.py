@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import pandas as pd
 
-from mcicjm.errors import DataError, ModelError, Problems, first_few, suggest
+from mcicjm.errors import ModelError, Problems, suggest
 from mcicjm.spec import Prior, Unknown
 
 type Key = tuple[str, str]
@@ -102,12 +102,19 @@ class Wiggles:
 
 @dataclass
 class PriorPlan:
-    """Every prior of a model on a cohort."""
+    """Every prior of a model on a cohort.
+
+    ``effect_basis`` takes the random effects whose SDs and correlations have the priors to those
+    of the formulas.
+    """
 
     layout: Layout
+    effect_basis: np.ndarray
     sources: list[Source] = field(default_factory=list)
     wiggles: list[Wiggles] = field(default_factory=list)
     correlation: Prior | None = None
+    #: For each hazard, the positions in ``sources`` of its coefficients.
+    hazard_terms: list[range] = field(default_factory=list)
 
     def add_scalars(self, submodel: str, scalars: Mapping[str, object]) -> None:
         """Add the sources of a family's or an examination's unknown scalars."""
@@ -169,28 +176,3 @@ def prior_frame(rows: Sequence[Sequence[str]]) -> pd.DataFrame:
 
 
 CORRELATION: Key = ("random", "correlation")
-
-
-def unique_spread(
-    mean: np.ndarray, covariance: np.ndarray, names: Sequence[str], owner: str
-) -> np.ndarray:
-    """Each column's SD once the others are accounted for. Refuses collinear columns.
-
-    A prior scaled by this stays weak for a column that others nearly explain, as in a polynomial
-    or an interaction with an uncentred covariate.
-    """
-    sd = np.sqrt(np.maximum(np.diag(covariance), 0))
-    if (constant := sd <= 1e-9 * np.abs(mean)).any():
-        raise DataError(
-            f"In the formula of {owner!r}, {first_few(np.array(names)[constant])} is the same in "
-            "every row, so its effect cannot be estimated. Leave it out."
-        )
-    values, vectors = np.linalg.eigh(covariance / np.outer(sd, sd))
-    if len(values) and values[0] < 1e-11:
-        involved = np.abs(vectors[:, values < 1e-11]).max(axis=1) > 1e-4
-        raise DataError(
-            f"In the formula of {owner!r}, the columns {first_few(np.array(names)[involved], 8)} "
-            "are collinear, so their effects cannot be told apart. Leave one out, or center() a "
-            "covariate that is far from 0 before taking its powers."
-        )
-    return sd / np.sqrt((vectors**2 / values).sum(axis=1))

@@ -7,11 +7,13 @@ never enter the arrays that have one entry per visit or per quadrature node.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.linalg import block_diag
 
 from mcicjm.design.factors import Factor
 from mcicjm.design.formulas import Column, Part, products
@@ -45,6 +47,14 @@ def offset_part(factor: Any) -> Part:
     return Part(factor, 0)
 
 
+def _times(column: Column, number: float) -> Column:
+    if number == 1:
+        return column
+    constant = Factor(f"I({float(number)!r})")
+    constant.memory["names"] = [""]
+    return Column(column.name, (*column.parts, Part(constant, 0)))
+
+
 @dataclass(frozen=True)
 class Effect:
     """A random effect. Those of one ``block`` are correlated."""
@@ -66,17 +76,34 @@ class Catalogue:
         self.covariates: dict[tuple[Part, ...], int] = {(): 0}
         self.effects: list[Effect] = []
         self.n_trajectory_features = 0
+        #: Takes the random effects at the start of follow-up to those of the formulas.
+        self.effect_basis = np.zeros((0, 0))
 
     def covariate(self, column: Column) -> int:
         return self.covariates.setdefault(column.case_parts, len(self.covariates))
 
-    def add_effects(self, owner: str, terms: Sequence[str], block: object) -> list[int]:
+    def add_effects(
+        self, owner: str, terms: Sequence[str], block: object, basis: np.ndarray | None = None
+    ) -> list[int]:
         self.effects += [Effect(owner, term, block) for term in terms]
+        own = np.eye(len(terms)) if basis is None else basis
+        self.effect_basis = block_diag(self.effect_basis, own)
         return list(range(len(self.effects) - len(terms), len(self.effects)))
 
     def effect_feature(self, effect: int) -> int:
         """The features end with a copy of the random effects."""
         return self.n_trajectory_features + effect
+
+
+class Loading(NamedTuple):
+    """A parameter times another submodel's random effect, as that is at the start of follow-up.
+
+    ``shape`` lists the columns that the product multiplies, each with a weight.
+    """
+
+    name: str
+    effect: int
+    shape: Sequence[tuple[Column, float]]
 
 
 class Predictor:
@@ -90,8 +117,8 @@ class Predictor:
         The columns of its fixed and of its random effects.
     effects
         The random effect that each random column multiplies.
-    borrowed
-        Whether those are another marker's, and so have loadings.
+    loadings
+        The effects that it borrows. They add to ``random`` and ``effects``.
     """
 
     def __init__(
@@ -101,26 +128,36 @@ class Predictor:
         fixed: Sequence[Column],
         random: Sequence[Column],
         effects: Sequence[int],
-        borrowed: bool = False,
+        loadings: Sequence[Loading] = (),
     ) -> None:
-        self.name, self.fixed, self.random, self.effects = name, fixed, random, effects
-        self.borrowed = borrowed
-        self.basis = list(dict.fromkeys(column.row_parts for column in [*fixed, *random]))
+        self.name, self.fixed, self.loadings, layout = name, fixed, loadings, catalogue.layout
+        self.random, self.effects = list(random), list(effects)
+        #: The effects that ``random(marker)`` stands for, by name.
+        self.named_effects = {c.name: effect for c, effect in zip(random, effects, strict=True)}
+        self.named_effects |= {loading.name: loading.effect for loading in loadings}
+        coefficients = [layout.add(name, column.name, COEFFICIENTS) for column in fixed]
+        multipliers = [ONE] * len(random)
+        at_start = np.linalg.inv(catalogue.effect_basis)
+        self.loading_positions = [layout.add(name, f"loading[{x.name}]") for x in loadings]
+        for loading, position in zip(loadings, self.loading_positions, strict=True):
+            row = at_start[loading.effect]
+            for (column, weight), effect in itertools.product(loading.shape, np.flatnonzero(row)):
+                self.random.append(_times(column, weight * row[effect]))
+                self.effects.append(int(effect))
+                multipliers.append(position)
+        self.basis = list(dict.fromkeys(column.row_parts for column in [*fixed, *self.random]))
         self.rows = catalogue.n_trajectory_features + np.arange(len(self.basis))
         catalogue.n_trajectory_features += len(self.basis)
-        layout = catalogue.layout
 
         def term(column: Column, parameter: int, latent: int) -> Term:
             target = self.rows[self.basis.index(column.row_parts)]
             return Term(int(target), parameter, catalogue.covariate(column), latent)
 
         self.fixed_terms = [
-            term(column, layout.add(name, column.name, COEFFICIENTS), NO_LATENT) for column in fixed
+            term(column, position, NO_LATENT)
+            for column, position in zip(fixed, coefficients, strict=True)
         ]
-        self.random_terms = [
-            term(column, layout.add(name, f"loading[{column.name}]") if borrowed else ONE, effect)
-            for column, effect in zip(random, effects, strict=True)
-        ]
+        self.random_terms = list(map(term, self.random, multipliers, self.effects))
 
     def factors(self) -> list[Factor]:
         columns = [*self.fixed, *self.random]

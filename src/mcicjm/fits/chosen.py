@@ -9,21 +9,29 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from mcicjm.data import Cohort
 from mcicjm.design import Design
 from mcicjm.design.parameters import ONE, Key
 from mcicjm.errors import ModelError, Problems, first_few, suggest
-from mcicjm.fits.format import make_fit
-from mcicjm.spec import Unknown, Weibull
+from mcicjm.fits.format import DESIGN, design_of, make_fit
+from mcicjm.spec import Description, PSpline, Unknown, Weibull
 from mcicjm.spec.description import RANDOM
 
 COVARIANCE = (RANDOM, "covariance")
 
 
-def fit_at(design: Design, given: Mapping[Key, Any] | pd.Series) -> xr.DataTree:
+def fit_at(
+    model: Description, given: Mapping[Key, Any] | pd.Series, cohort: Cohort, knots: Any
+) -> xr.DataTree:
+    """See ``JointModel.at``."""
     if not isinstance(given, Mapping | pd.Series):
         raise ModelError(
             'The parameters must be a dict keyed like summary, or summary(idata)["mean"].'
         )
+    source = None if knots is None else design_of(knots)
+    if source is None and DESIGN in getattr(given, "attrs", {}):
+        source = Design.from_json(given.attrs[DESIGN])  # type: ignore[union-attr]
+    design = Design.learn(model, cohort, like=source)[0]
     layout, problems, values = design.layout, Problems(), dict[Any, float]()
     for key, value in given.items():
         with problems.collect():
@@ -31,6 +39,11 @@ def fit_at(design: Design, given: Mapping[Key, Any] | pd.Series) -> xr.DataTree:
     problems.raise_any()
     required = [parameter.key for parameter in layout.parameters]
     required = required[: design.n_free + len(design.pairs) - 2]
+    for outcome in design.covariates.values():
+        for predictor in outcome.predictors:
+            values = {
+                (predictor.name, f"loading[{x.name}]"): 0.0 for x in predictor.loadings
+            } | values
     if absent := [key for key in required if key not in values]:
         raise ModelError(
             f"No value is given for {first_few(absent, 12)}. A vector may be given whole, as "
@@ -39,13 +52,33 @@ def fit_at(design: Design, given: Mapping[Key, Any] | pd.Series) -> xr.DataTree:
     vector = np.zeros(len(layout))
     vector[ONE] = 1
     vector[2 : len(required) + 2] = [values[key] for key in required]
-    vector[len(required) + 2 :] = [vector[loading] * vector[sd] for loading, sd in design.loadings]
     _check_ranges(design, values)
+    if source is None:
+        _require_stated_knots(design, vector, list(given.keys()))
     try:
-        design.covariance_factor(vector)
+        root = design.covariance_factor(vector)
     except np.linalg.LinAlgError:
         raise ModelError("The correlations given are not those of any covariance matrix.") from None
+    sds = np.linalg.norm(np.linalg.solve(design.catalogue.effect_basis, root), axis=1)
+    vector[len(required) + 2 :] = [vector[loading] * sds[k] for loading, k in design.loadings]
     return make_fit(design, vector[None, None])
+
+
+def _require_stated_knots(design: Design, vector: np.ndarray, keys: list[Key]) -> None:
+    """Weights that are listed one by one, as by ``summary``, come from a fit with its own knots."""
+    for name, hazard in design.hazards.items():
+        stated, used = design.model.events[name].baseline, hazard.baseline
+        if not (isinstance(stated, PSpline) and isinstance(used, PSpline)):
+            continue
+        weights = vector[hazard.first_weight :][: used.df * len(hazard.suffixes)]
+        learnt = stated.end is None or (stated.start is None and used.start)
+        listed = (name, used.names()[0] + hazard.suffixes[0]) in keys
+        if learnt and listed and np.ptp(weights.reshape(-1, used.df), axis=1).any():
+            raise ModelError(
+                f"The weights of the baseline of {name!r} do not say which knots they belong to. "
+                "If they come from a fit, give that as knots=. If you chose them, state the range "
+                "of their evenly spaced knots, as in PSpline(start=0, end=10)."
+            )
 
 
 def _expand(design: Design, key: Any, value: Any) -> dict[Key, float]:

@@ -8,10 +8,13 @@ import numpy as np
 import xarray as xr
 
 from mcicjm.design import Design
+from mcicjm.design.parameters import PriorPlan
 from mcicjm.fits.format import design_of, parameter_draws
 
 MOST_R_HAT, LEAST_ESS = 1.01, 400
 _FEWEST_DRAWS = 4
+# A prior holds a coefficient if it gives this share of its precision, or moves it by so many SDs.
+_MOST_SHARE, _MOST_PULL = 0.25, 0.5
 
 
 def mixing(draws: np.ndarray, tail: bool = True) -> dict[str, np.ndarray]:
@@ -69,6 +72,31 @@ def convergence_problems(idata: xr.DataTree) -> list[str]:
             "priors= to weakly identified terms, or simplify the random effects."
         )
     return problems + _weak_effects(design, draws) if problems else []
+
+
+def held_by_priors(plan: PriorPlan, draws: np.ndarray) -> list[str]:
+    """The hazard coefficients that their default priors hold, by draws shaped (draws, layout).
+
+    A normal prior's share of the posterior's precision is the posterior variance over its own.
+    Without it, the mean would be larger by the factor 1 / (1 - share).
+    """
+    found = []
+    for terms in filter(None, plan.hazard_terms):
+        sources = [plan.sources[k] for k in terms]
+        positions = [plan.layout.position[source.key] for source in sources]
+        moves = [[source.moves.get(p, 0.0) for source in sources] for p in positions]
+        values = np.linalg.solve(moves, draws[:, positions].T)
+        for source, own in zip(sources, values, strict=True):
+            if source.unknown.prior != source.default:
+                continue
+            share = min(own.var() / source.unknown.prior.parameters["sigma"] ** 2, 0.99)
+            pull = abs(own.mean()) * share / (1 - share)
+            if share > _MOST_SHARE or pull > _MOST_PULL * own.std():
+                found.append(
+                    f"{': '.join(source.key)} (the prior, {source.unknown.prior}, shrinks it by "
+                    f"about {share:.0%})"
+                )
+    return found
 
 
 def _worst(names: Sequence[str], values: np.ndarray, excess: np.ndarray, digits: int) -> str:

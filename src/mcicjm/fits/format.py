@@ -13,10 +13,10 @@ import pandas as pd
 import xarray as xr
 
 from mcicjm.design import Design
+from mcicjm.design.model import FORMAT_VERSION as FORMAT_VERSION
 from mcicjm.design.parameters import COEFFICIENTS, ONE, Parameter
 from mcicjm.errors import ModelError
 
-FORMAT_VERSION = 1
 # Attributes of the posterior, where ArviZ's selections and thinning keep them.
 FORMAT, DESIGN, PRIORS = "mcicjm_format", "mcicjm_design", "mcicjm_priors"
 # The group of everything drawn per subject: random effects, and "imputed_k" per covariate.

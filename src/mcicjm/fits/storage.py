@@ -94,9 +94,9 @@ def load(path: str | os.PathLike[str]) -> xr.DataTree:
 
 
 def check_format(source: Path, found: object, readable: int, written_by: object) -> None:
-    if str(found) != str(readable):
+    if str(found) not in map(str, range(1, readable + 1)):
         raise ModelError(
-            f"{str(source)!r} has format {found}, and this release reads format "
+            f"{str(source)!r} has format {found}, and this release reads up to format "
             f"{readable}. Upgrade to mcicjm {written_by} or later."
         )
 

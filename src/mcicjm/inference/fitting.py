@@ -18,8 +18,9 @@ from threadpoolctl import threadpool_limits
 
 from mcicjm.design import Arrays
 from mcicjm.design.parameters import PriorPlan
-from mcicjm.errors import ConvergenceWarning, ModelError, SamplingInterrupted
-from mcicjm.fits.diagnostics import convergence_problems
+from mcicjm.errors import ConvergenceWarning, DataWarning, ModelError, SamplingInterrupted
+from mcicjm.fits import parameter_draws
+from mcicjm.fits.diagnostics import convergence_problems, held_by_priors
 from mcicjm.inference.draws import to_fit
 from mcicjm.inference.graph import Posterior
 from mcicjm.inference.nuts import Settings, Trace, run_nuts
@@ -112,6 +113,7 @@ def fit(
         with clock.timing("check"):
             idata = to_fit(prefit, trace, settings.seed)
             problems = convergence_problems(idata)
+            held = held_by_priors(plan, np.concatenate(parameter_draws(idata)))
     if error > MOST_QUADRATURE_ERROR:
         problems.append(
             f"A subject's log-likelihood may be off by {error:.2g}, because a hazard changes too "
@@ -125,11 +127,19 @@ def fit(
         "quadrature_error": error,
         "seconds": json.dumps(clock),
         "problems": json.dumps(problems),
+        "held_by_priors": json.dumps(held),
     }
     say("Done in %.0f seconds.", sum(clock.values()))
     if problems:
         message = "\n- ".join(["This fit should not be trusted yet:", *problems])
         warnings.warn(message, ConvergenceWarning, stacklevel=3)
+    if held:
+        warnings.warn(
+            f"A default prior, and not only the data, is holding {'; '.join(held)}. Report such a "
+            "term as weakly identified, drop it, or state a prior that you can defend.",
+            DataWarning,
+            stacklevel=3,
+        )
     return idata
 
 

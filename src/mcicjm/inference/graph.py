@@ -42,13 +42,13 @@ class Posterior:
                 gaps.item.name: self._add_noise(gaps) for gaps in arrays.gaps if len(gaps.source)
             }
             self.graph = Graph(arrays, free, self.noise, priors.data, differentiated=True)
-            self.effects, prior, derived = pt.zeros((0, len(arrays.table))), None, list[Any]()
+            self.effects, self.parameters, prior = pt.zeros((0, len(arrays.table))), free, None
+            self.root: Any = None
             if design.effects:
-                prior, derived = self._add_effects(free)
-            self.density = Density(self.graph, self.effects)
+                prior = self._add_effects(free)
+            self.density = Density(self.graph, self.effects, self.root)
             total, self.case_shares = self.density.total(prior)
             pm.Potential("likelihood", total)
-            self.parameters = pt.concatenate([free, *derived])
             self._name_results()
         self.own_names = set(self.model.named_vars)
 
@@ -58,10 +58,11 @@ class Posterior:
         self.local.append(pm.Normal(f"{name}_noise", dims=f"{name}_gap"))
         return self.local[-1]
 
-    def _add_effects(self, free: Any) -> tuple[Any, list[Any]]:
+    def _add_effects(self, free: Any) -> Any:
+        """Add the random effects, and return each case's log prior density."""
         arrays, design, graph = self.arrays, self.arrays.design, self.graph
         size, cases = len(design.effects), len(arrays.table)
-        coordinates = priors.add_partial_correlations(self.plan, design)
+        root, self.parameters, coordinates = priors.add_covariance(self.plan, design, free)
         self.coordinates += coordinates
         self.model.add_coord("effect", [effect.name for effect in design.effects])
         # The density of these coordinates is that of the random effects, which `whiten` gives.
@@ -73,14 +74,20 @@ class Posterior:
         self.sites = graph.data(
             "sites", kernels.pack_sites(np.zeros((cases, size, size + features + 1)))
         )
-        pairs = np.array(design.pairs, int).reshape(-1, 2)
-        partials = coordinates[0].variable if coordinates else np.zeros(0)
-        places = graph.data("sd_positions", design.sds), graph.data("pairs", pairs)
-        chol, _ = kernels.covariance_root(free, partials, *places)
-        self.effects, prior, _ = kernels.whiten(chol, white, graph.fixed, self.sites)
-        factor, (rows, columns) = chol / free[design.sds][:, None], pairs.T
-        loadings, sds = np.array(design.loadings, int).reshape(-1, 2).T
-        return prior, [(factor[rows] * factor[columns]).sum(axis=1), free[loadings] * free[sds]]
+        self.effects, prior, _ = kernels.whiten(root, white, graph.fixed, self.sites)
+        self.root, basis = root, self.plan.effect_basis
+        if (basis != np.eye(size)).any():
+            self.effects = graph.product("effect_basis", basis, self.effects)
+            self.root = graph.product("effect_basis", basis, root)
+        return prior
+
+    def use_sites(self, sites: np.ndarray) -> None:
+        """Whiten by these sites, which concern the random effects of the formulas."""
+        basis = self.plan.effect_basis
+        sites = basis.T @ sites
+        sites[:, :, : len(basis)] = sites[:, :, : len(basis)] @ basis
+        stored: Any = self.sites
+        stored.set_value(kernels.pack_sites(sites), borrow=True)
 
     def _name_results(self) -> None:
         layout = self.arrays.design.layout
@@ -106,7 +113,8 @@ class Posterior:
             found[name] = value
             return self.graph.data(name, value)
 
-        Density(Graph(arrays, self.graph.parameters, self.noise, note, True), self.effects)
+        graph = Graph(arrays, self.graph.parameters, self.noise, note, True)
+        Density(graph, self.effects, self.root).of_entry()
         for name, value in found.items():
             stored: Any = self.graph.data(name, value)
             stored.set_value(value.astype(stored.dtype, copy=False), borrow=True)

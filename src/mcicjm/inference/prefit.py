@@ -16,7 +16,6 @@ from mcicjm.inference.graph import Posterior
 from mcicjm.inference.search import Search
 from mcicjm.likelihood import Evaluator, Sites, interpret
 from mcicjm.likelihood.evaluator import refine
-from mcicjm.likelihood.kernels import pack_sites
 
 MOST_ROUNDS = 40
 
@@ -103,7 +102,7 @@ class Prefit:
             if sites:
                 parameters, _, noise = self.state(search.centre())
                 sites.update(parameters, 2 if round else 6, noise)
-                posterior.sites.set_value(pack_sites(sites.sites), borrow=True)  # type: ignore[attr-defined]
+                posterior.use_sites(sites.sites)
                 density.refresh()
             if not round:
                 self._check_start(search.centre())

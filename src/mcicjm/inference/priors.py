@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pymc as pm
@@ -207,6 +207,41 @@ def _add_wiggles(
     variable = pm.Normal("wiggles", sigma=width, dims="wiggle")
     zeros = np.zeros(len(which))
     return variable * smoothing / width, Coordinates(variable, zeros, zeros + 1, zeros > 0)
+
+
+class Covariance(NamedTuple):
+    """``root`` is the Cholesky factor in the plan's basis; ``parameters`` is the whole layout."""
+
+    root: Tensor
+    parameters: Tensor
+    coordinates: list[Coordinates]
+
+
+def add_covariance(plan: PriorPlan, design: Design, free: Tensor) -> Covariance:
+    """Add the correlations, and put the SDs and correlations in the formulas' terms."""
+    coordinates = add_partial_correlations(plan, design)
+    partials = coordinates[0].variable if coordinates else np.zeros(0)
+    pairs = np.array(design.pairs, int).reshape(-1, 2)
+    root, _ = kernels.covariance_root(
+        free, partials, data("sd_positions", design.sds), data("pairs", pairs)
+    )
+
+    def lengths(rows: Tensor) -> Tensor:
+        return pt.sqrt((rows**2).sum(axis=1))
+
+    own = pt.as_tensor(plan.effect_basis) @ root
+    factor, (rows, columns) = own / lengths(own)[:, None], pairs.T
+    loadings, effects = np.array(design.loadings, int).reshape(-1, 2).T
+    at_start = (
+        pt.as_tensor(np.linalg.solve(design.catalogue.effect_basis, plan.effect_basis)) @ root
+    )
+    parts = [
+        free[: design.n_free - len(design.sds)],
+        lengths(own),
+        (factor[rows] * factor[columns]).sum(axis=1),
+        free[loadings] * lengths(at_start)[effects],
+    ]
+    return Covariance(root, pt.concatenate(parts), coordinates)
 
 
 def add_partial_correlations(plan: PriorPlan, design: Design) -> list[Coordinates]:

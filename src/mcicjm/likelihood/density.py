@@ -12,7 +12,7 @@ from pytensor.tensor import TensorVariable as Tensor
 from mcicjm.design.frames import starts_of
 from mcicjm.design.missing import visit_starts
 from mcicjm.design.outcomes import Rows
-from mcicjm.likelihood import kernels
+from mcicjm.likelihood import kernels, selection
 from mcicjm.likelihood.events import Events
 from mcicjm.likelihood.graph import Graph
 
@@ -47,19 +47,18 @@ class Density:
     """The likelihood of a cohort's cases, given ``effects`` shaped (effects, cases).
 
     ``slot_shares`` is set if some visits have several completions: it is the posterior of each.
+    ``root`` is a square root of the effects' covariance, if the parameters do not give it.
     """
 
-    def __init__(self, graph: Graph, effects: Any) -> None:
+    def __init__(self, graph: Graph, effects: Any, root: Tensor | None = None) -> None:
         self.graph, table = graph, graph.arrays.table
-        self.features = graph.features(effects)
-        for gaps in graph.arrays.gaps:
-            if gaps.item.per_visit:
-                graph.impute(gaps, self.features)
+        self.features = graph.complete(effects)
         self.readings = []
         for rows in graph.arrays.rows:
             predictors = graph.predict(rows, self.features)
             self.readings.append(Readings(rows, predictors, row_density(graph, rows, predictors)))
         self.events = Events(graph, self.features)
+        self._root = root
         self.slot_shares: Tensor | None = None
         self._separate, self._by_case = self.readings, []
         if len(visit_starts(table)) <= len(table.visit):
@@ -93,12 +92,26 @@ class Density:
         """Per case: the log probability of the statuses and the exam results."""
         return self._add(self.events.terms)
 
+    def entry_survival(self) -> list[Tensor]:
+        """Per case, the terms of the log chance of lasting until entry, if that is delayed."""
+        return selection.log_survival(self.graph, self.features)
+
+    def entry_mean(self) -> Tensor:
+        """Per case, the log of that chance averaged over the random effects."""
+        root = self.graph.covariance_root() if self._root is None else self._root
+        return selection.log_mean_survival(self.graph, root)
+
+    def of_entry(self) -> list[Tensor]:
+        """Per case, the terms by which selection changes the random effects' log density."""
+        terms = self.entry_survival()
+        return [*terms, -self.entry_mean()] if terms else []
+
     def total(self, prior: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """The cohort's log density, with ``prior`` added to each case's.
 
         Where subjects have several cases, the second result is the posterior of each.
         """
-        arrays, extra = self.graph.arrays, [] if prior is None else [prior]
+        arrays, extra = self.graph.arrays, [] if prior is None else [prior, *self.of_entry()]
         if len(arrays.table) == arrays.n_subjects:
             rows = [part.log_density for part in self._separate]
             terms = [*rows, *self._by_case, *self.events.terms, *extra]

@@ -93,7 +93,8 @@ def quadrature_error(arrays: Arrays, points: Sequence[tuple[Any, ...]]) -> np.nd
 
 def _event_likelihoods(arrays: Arrays, points: Sequence[tuple[Any, ...]]) -> np.ndarray:
     evaluator = Evaluator(arrays)
-    values = np.array([evaluator.events(*at, noise=noise)[0] for *at, noise in points])
+    function = evaluator.function([evaluator.density.of_events(), *evaluator.density.of_entry()])
+    values = np.array([sum(function(*at, noise=noise)) for *at, noise in points])
     evaluator.graph.release()
     return values
 

@@ -19,7 +19,7 @@ NO_ROW = -1
 
 
 class HazardGraph:
-    """One event's hazard on a set of nodes.
+    """One event's hazard on a set of nodes, for the cases or for several ``copies`` of them.
 
     Attributes
     ----------
@@ -32,7 +32,13 @@ class HazardGraph:
     """
 
     def __init__(
-        self, graph: Graph, event: str, features: Tensor, nodes: Nodes, prefix: str = ""
+        self,
+        graph: Graph,
+        event: str,
+        features: Tensor,
+        nodes: Nodes,
+        prefix: str = "",
+        copies: int = 1,
     ) -> None:
         hazard, panels, parameters = graph.design.hazards[event], nodes.panels, graph.parameters
 
@@ -40,7 +46,7 @@ class HazardGraph:
             return graph.data(f"{prefix}{event!r}_{name}", value)
 
         terms = term_table(hazard.terms, ONSET + 1 + len(hazard.targets))
-        weights = graph.combine(repr(event), terms, features)
+        weights = graph.combine(repr(event), terms, features, copies)
         self.onset_effect = weights[ONSET]
         rows = [CONSTANT, *(hazard.targets[shape] for shape in hazard.shapes)]
         linear = (
@@ -80,7 +86,7 @@ class HazardGraph:
         self.log_hazard = hazard.baseline.complete(log_hazard, stretches)
         self._data, self.nodes = data, nodes
         coupled = any(other.has_onset for other in graph.design.hazards.values())
-        if graph.differentiated and self.log_hazard is linear_part and not coupled:
+        if graph.differentiated and self.log_hazard is linear_part and not coupled and copies == 1:
             found = kernels.linear_integral(*linear, *self._weights_and_starts())
         else:
             found = self.log_integral(self.log_hazard)

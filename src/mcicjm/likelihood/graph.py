@@ -16,6 +16,7 @@ from pytensor.tensor import TensorVariable as Tensor
 
 from mcicjm.design import Arrays
 from mcicjm.design.outcomes import Outcome, Rows
+from mcicjm.design.parameters import ONE, ZERO
 from mcicjm.errors import ModelError
 from mcicjm.likelihood import kernels
 
@@ -77,7 +78,7 @@ class Graph:
     completed
         Each incomplete continuous covariate, by case or by slot.
     fixed
-        The fixed part of the trajectories' features.
+        The fixed part of the trajectories' features, with gaps imputed at random effects of 0.
     """
 
     def __init__(
@@ -95,18 +96,32 @@ class Graph:
         self.arrays, self.design, self.parameters = arrays, arrays.design, parameters
         self.differentiated = differentiated
         self._store, self._stored = store, dict[str, Tensor]()
-        self.covariates = self.data("covariates", arrays.covariates)
         self.completed: dict[str, Tensor] = {}
         self._noise = noise
-        for gaps in arrays.gaps:
+        self._fill_covariates(self.fixed_features)
+        self.fixed = self.fixed_features()
+
+    def _fill_covariates(self, features: Callable[[], Tensor]) -> None:
+        """Impute the baseline covariates in turn, each from the features given those before it."""
+        self.covariates = self.data("covariates", self.arrays.covariates)
+        for gaps in self.arrays.gaps:
             if not gaps.item.per_visit:
-                value = self.impute(gaps, self._fixed())
+                value = self.impute(gaps, features())
                 factor = self.design.latent_factor(gaps.item)
                 products = self.design.catalogue.covariates
                 uses = [any(part.factor is factor for part in parts) for parts in products]
                 uses_it = self.data(f"{gaps.rows.name}_uses", np.array(uses, float))[:, None]
                 self.covariates *= uses_it * value + (1 - uses_it)
-        self.fixed = self._fixed()
+
+    def complete(self, effects: Any) -> Tensor:
+        """Impute every gap given the random effects, and return the cases' features."""
+        if any(gaps.rows.outcome.predictors[0].loadings for gaps in self.arrays.gaps):
+            self._fill_covariates(lambda: self.features(effects))
+        features = self.features(effects)
+        for gaps in self.arrays.gaps:
+            if gaps.item.per_visit:
+                self.impute(gaps, features)
+        return features
 
     def data(self, name: str, value: Any) -> Tensor:
         """The variable of this name. Quote users' names in it, so that no two can collide."""
@@ -120,16 +135,43 @@ class Graph:
             stored: Any = variable
             stored.set_value(np.zeros((0,) * stored.ndim, stored.dtype))
 
-    def combine(self, name: str, terms: np.ndarray, latent: Any) -> Tensor:
-        table = self.data(f"{name}_terms", terms)
-        return kernels.combine(self.parameters, self.covariates, latent, table)
+    def combine(self, name: str, terms: np.ndarray, latent: Any, copies: int = 1) -> Tensor:
+        """The sums of ``terms``. The cases of ``latent`` and of the result may come in copies."""
+        if copies == 1:
+            table = self.data(f"{name}_terms", terms)
+            return kernels.combine(self.parameters, self.covariates, latent, table)
+        # Each copy becomes rows of its own, so that all can share the covariates.
+        copy, many = np.tile(np.arange(copies), len(terms)), terms.repeat(copies, axis=0)
+        many[:, 0] = many[:, 0] * copies + copy
+        many[:, 3] = np.where(many[:, 3] < 0, many[:, 3], many[:, 3] * copies + copy)
+        table = self.data(f"{name}_copied_terms", many[np.argsort(many[:, 0], kind="stable")])
+        cases = self.covariates.shape[1]
+        sums = kernels.combine(self.parameters, self.covariates, latent.reshape((-1, cases)), table)
+        return sums.reshape((-1, copies * cases))
 
-    def _fixed(self) -> Tensor:
+    def product(self, name: str, matrix: np.ndarray, values: Tensor) -> Tensor:
+        """A small matrix of data times ``values``."""
+        rows, columns = np.nonzero(matrix)
+        terms = np.c_[rows, np.arange(len(rows)), 0 * rows, columns]
+        weights, table = self.data(name, matrix[rows, columns]), self.data(f"{name}_terms", terms)
+        return kernels.combine(weights, pt.ones((1, values.shape[1])), values, table)
+
+    def fixed_features(self) -> Tensor:
+        """Like ``fixed``, with the gaps as they have been imputed so far."""
         return self.combine("fixed", self.design.feature_terms(random=False), np.zeros((0, 0)))
 
-    def features(self, effects: Any) -> Tensor:
+    def features(self, effects: Any, copies: int = 1) -> Tensor:
         """Each case's trajectory coefficients, followed by its random effects."""
-        return self.combine("feature", self.design.feature_terms(random=True), effects)
+        return self.combine("feature", self.design.feature_terms(random=True), effects, copies)
+
+    def covariance_root(self) -> Tensor:
+        """``Design.covariance_factor``, for parameters that include the correlations."""
+        design = self.design
+        rows, columns = np.array(design.pairs, int).reshape(-1, 2).T
+        places = np.where(np.eye(len(design.effects)), ONE, ZERO)
+        places[rows, columns] = places[columns, rows] = design.n_free + np.arange(len(rows))
+        sds, correlations = (self.parameters[pt.constant(at)] for at in (design.sds, places))
+        return sds[:, None] * pt.linalg.cholesky(correlations)
 
     def scalar(self, submodel: str, term: str) -> Tensor:
         layout, name = self.design.layout, f"{submodel!r}_{term!r}"

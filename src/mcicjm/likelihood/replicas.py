@@ -9,9 +9,10 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pytensor.tensor as pt
 
 from mcicjm.design import Arrays, make_arrays
-from mcicjm.design.arrays import Timeline, shared_panels
+from mcicjm.design.arrays import shared_panels
 from mcicjm.design.exams import NO_EXAM, Steps, make_steps
 from mcicjm.design.frames import Table, ordered_key, ranks_of, starts_of
 from mcicjm.design.hazards import Hazard, Nodes
@@ -112,7 +113,9 @@ def cut_history(arrays: Arrays, cuts: np.ndarray, order: int) -> Arrays:
     for name in group:
         at_zero = (arrays.happened(name) > 0) & (name != hidden) & (upper[steps.last] == 0)
         nodes[name] = design.hazards[name].nodes(table, panels, at_zero)
-    return dataclasses.replace(arrays, timeline=Timeline(steps, nodes, timeline.splits))
+    return dataclasses.replace(
+        arrays, timeline=dataclasses.replace(timeline, steps=steps, nodes=nodes)
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -181,9 +184,17 @@ class Replicas:
             self._sites = kernels.pack_sites(sites)
             self._fixed = self.evaluator.function([self.evaluator.graph.fixed])
         density = self.evaluator.density
-        self._log_density = density.of_readings()
+        self._log_density = pt.add(density.of_readings(), *density.entry_survival())
         if block.events:
             self._log_density += density.of_events()
+        self._entry_mean: Callable[..., Any] | None = None
+        if arrays.timeline.before_entry and (self.most_gaps or copies == 1):
+            self._log_density -= density.entry_mean()
+        elif arrays.timeline.before_entry:
+            # Without gaps it is the same in all copies, so one will do.
+            once = make_arrays(base.design, base.table.cohort.take(subjects))
+            single = Evaluator(once.with_quadrature(self.splits[: len(once.table)], order))
+            self._entry_mean = single.function([single.density.entry_mean()])
 
     @cached_property
     def _functions(self) -> tuple[Callable[..., Any], Callable[..., np.ndarray]]:
@@ -212,6 +223,9 @@ class Replicas:
         for name, (owner, _) in self.gaps.items():
             of_noise = np.bincount(owner, noise[name] ** 2 / 2 + LOG_ROOT_TWO_PI, flat.shape[1])
             log_prior = log_prior - np.repeat(of_noise, self.completions)
+        if self._entry_mean:
+            (mean,) = self._entry_mean(parameters, effects[:, : count * self.completions])
+            log_prior = log_prior - np.tile(mean, self.copies)
         function, finish = self._functions if answer else (self._density_alone, None)
         log_density, *values = function(parameters, effects, noise=noise)
         with np.errstate(all="ignore"):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -89,6 +89,7 @@ def cumulative_incidence(
     start, times = incidence_times(design, start, times, scale)
     if over is None:
         rows = range(len(profiles))
+        stated = profiles.notna()
         cohorts = [profile_cohort(design, profiles.iloc[[k]], start=start) for k in rows]
     else:
         stated = _stated(profile, profiles)
@@ -100,12 +101,13 @@ def cumulative_incidence(
         sampling = dataclasses.replace(sampling, samples=least)
 
     curves = []
-    for cohort in cohorts:
+    for cohort, (_, is_set) in zip(cohorts, stated.iterrows(), strict=True):
         at = Landmarks.of(idata, cohort, start)
         grid, everyone = at.grid(times, None, past=True), np.arange(len(at))
         check_size(grid.shape[1] * len(profiles) * len(design.hazards), len(sampling.draws))
         question, columns = risk_question(at, grid, everyone, kind, exams, exam)
-        parts = sampling.run(at, everyone, question, stagger=True)
+        own = _setting(design, sampling, is_set.index[is_set])
+        parts = own.run(at, everyone, question, stagger=True)
         total = sum(part.by_draw(at_times(question, part, columns)).sum(axis=2) for part in parts)
         curves.append(np.minimum(total / len(at), 1))
     keys, tables = profile_keys(profiles, grid[0]), []
@@ -140,6 +142,15 @@ def incidence_times(
     if start is None:
         warn_before_follow_up(design, grid * scale)
     return begin, grid
+
+
+def _setting(design: Design, sampling: Sampling, names: Collection[str]) -> Sampling:
+    """With these covariates set, not observed: they then say nothing of the random effects."""
+    draws = sampling.draws.copy()
+    for name in design.covariates.keys() & set(names):
+        for predictor in design.covariates[name].predictors:
+            draws[:, predictor.loading_positions] = 0
+    return dataclasses.replace(sampling, draws=draws)
 
 
 def _stated(profile: Any, profiles: pd.DataFrame) -> pd.DataFrame:

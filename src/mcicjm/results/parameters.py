@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import json
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,7 +16,7 @@ from mcicjm.design.parameters import COEFFICIENTS, Key, prior_frame
 from mcicjm.errors import ModelError, suggest
 from mcicjm.fits import design_of, parameter_draws
 from mcicjm.fits.diagnostics import mixing
-from mcicjm.fits.format import PRIORS
+from mcicjm.fits.format import DESIGN, PRIORS
 from mcicjm.results.intervals import interval, moments
 from mcicjm.spec.base import is_number
 
@@ -44,7 +46,10 @@ def summary(idata: xr.DataTree, *, prob: float = 0.95, baseline: bool = False) -
     draws = parameter_draws(idata)[:, :, [design.layout.position[key] for key in chosen]]
     flat = draws.reshape(draws.shape[0] * draws.shape[1], len(chosen))
     index = pd.MultiIndex.from_tuples(chosen, names=["submodel", "term"])
-    return pd.DataFrame(moments(flat, prob) | mixing(draws), index)
+    table = pd.DataFrame(moments(flat, prob) | mixing(draws), index)
+    # So that JointModel.at puts these values on the knots that they belong to.
+    table.attrs[DESIGN] = idata["posterior"].attrs[DESIGN]
+    return table
 
 
 def hazard_ratios(
@@ -58,7 +63,8 @@ def hazard_ratios(
         A fit.
     per
         The rise in a term that its ratio refers to, if not 1, keyed by term or by (event, term).
-        For a doubling of a logged covariate, use ``{"log_psad": np.log(2)}``.
+        For a doubling of a logged covariate, use ``{"log_psad": np.log(2)}``. An interaction
+        that has no entry of its own is scaled by those of its factors.
     prob
         The probability inside the equal-tailed interval.
 
@@ -72,7 +78,7 @@ def hazard_ratios(
     parameters = design.layout.parameters
     keys = [p.key for p in parameters if p.submodel in design.hazards and p.group == COEFFICIENTS]
     given = check_amounts(per, keys)
-    amounts = np.array([given.get(key, given.get(key[1], 1.0)) for key in keys], float)
+    amounts = np.array([_amount(given, key) for key in keys], float)
     draws = np.concatenate(parameter_draws(idata))[:, [design.layout.position[key] for key in keys]]
     logs = {"hazard_ratio": np.median(draws * amounts, axis=0), **interval(draws * amounts, prob)}
     index = pd.MultiIndex.from_tuples(keys, names=["event", "term"])
@@ -81,8 +87,23 @@ def hazard_ratios(
     return table.assign(per=amounts) if given else table
 
 
+def _factors(term: str) -> list[str]:
+    """The parts of a column's name between those colons that are in no brackets."""
+    depth = np.cumsum([(c in "([") - (c in ")]") for c in term])
+    cuts = [-1, *(k for k, c in enumerate(term) if c == ":" and not depth[k]), len(term)]
+    return [term[a + 1 : b] for a, b in itertools.pairwise(cuts)]
+
+
+def _amount(given: Mapping[Any, float], key: Key) -> float:
+    event, term = key
+    whole = given.get(key, given.get(term))
+    parts = (given.get((event, factor), given.get(factor, 1.0)) for factor in _factors(term))
+    return math.prod(parts) if whole is None else whole
+
+
 def check_amounts(per: Any, keys: Sequence[Key]) -> dict[Any, float]:
     """``per`` as a dict, if it gives numbers for some of these (event, term) or their terms."""
+    keys = [(event, name) for event, term in keys for name in [term, *_factors(term)]]
     terms = list(dict.fromkeys(term for _, term in keys))
     if not isinstance(per, Mapping | None):
         raise ModelError(f'per must be a dict such as {{"age": 10}}, not {per!r}.')

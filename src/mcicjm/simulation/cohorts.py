@@ -22,6 +22,7 @@ from mcicjm.simulation.event_times import EventTimes
 from mcicjm.simulation.follow_up import end_at, fill_gaps, follow, planned_cohort
 from mcicjm.simulation.readings import Draw, as_reported, marker_columns, read_limits
 from mcicjm.simulation.schedules import ATTENDED, SUBJECT, Entrants, due
+from mcicjm.simulation.survivors import Survivors
 from mcicjm.spec.base import is_number
 from mcicjm.spec.seeds import generator
 
@@ -91,7 +92,8 @@ def simulate(
     limits
         Assay limits, as in ``{"psa": {"lower": 0.05}}``. Readings beyond them become ``"<0.05"``.
     entry_time
-        The column of `subjects` with the time of delayed entry.
+        The column of `subjects` with the time of delayed entry. Those who enter after the fit's
+        start have the random effects of survivors, unless the model says ``selection=False``.
     horizon
         How far to follow the true event times. By default, to the latest censoring time.
     draw
@@ -133,6 +135,7 @@ def simulate(
     drawn = Draw.of(design, vectors[draw], len(entrants), rng)
     planned = planned_cohort(design, entrants, plans, columns, end, horizon)
     planned, filled = fill_gaps(drawn, planned, columns)
+    drawn = Survivors(design, planned)(drawn)
     seen, times = follow(drawn, planned, EventTimes(design, planned, horizon), columns, end)
     if (readings := seen.measurements) is not None:
         for name, own in assay_limits.items():

@@ -5,12 +5,14 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
 from scipy import special
 
+from mcicjm.errors import ModelError
+from mcicjm.spec.axes import Axis, Exposure, choose_focus, line_and_wiggles, spline_basis
 from mcicjm.spec.base import Spec, is_number
 from mcicjm.spec.priors import Prior, Unknown
 
@@ -76,8 +78,10 @@ class Baseline(Spec):
     warp: ClassVar[int] = 1
     #: Whether ``summary`` lists its weights.
     reported: ClassVar[bool] = True
+    #: Whether it learns a smooth shape from the events' times, which must then not be coarse.
+    smooth: ClassVar[bool] = False
 
-    def learn(self, horizon: float, event_times: np.ndarray) -> Baseline:
+    def learn(self, exposure: Exposure) -> Baseline:
         """This baseline, with what it leaves to the data filled in."""
         return self
 
@@ -98,6 +102,7 @@ class Baseline(Spec):
         raise NotImplementedError
 
     def jumps(self) -> Sequence[float]:
+        """The times at which quadrature panels must end."""
         return ()
 
     def panel_width(self) -> float:
@@ -129,9 +134,19 @@ class Exponential(Baseline):
 
 @dataclass(frozen=True)
 class Weibull(Baseline):
-    """The cumulative hazard ``exp(log_rate) * time ** shape``."""
+    """The cumulative hazard ``exp(log_rate) * time ** shape``, so time 0 must mean something."""
 
     warp = 3
+    smooth = True
+
+    def learn(self, exposure: Exposure) -> Baseline:
+        if exposure.start > 30 * (exposure.end - exposure.start):
+            raise ModelError(
+                f"A Weibull hazard is a power of the time itself, which hardly changes from "
+                f"{exposure.start:g} to {exposure.end:g}. Use the default baseline, or count all "
+                "times from when the risk begins."
+            )
+        return self
 
     def names(self) -> list[str]:
         return ["log_rate", "shape"]
@@ -148,7 +163,9 @@ class Weibull(Baseline):
         # The prior is on the cumulative hazard at a typical time, which no time unit changes.
         log_time = math.log(2 * at_risk.mean())
         level = _normal(log_rate + log_time, LEVEL_SCALE)
-        shape = Unknown(Prior("LogNormal", mu=0.0, sigma=1.0))
+        # Far from time 0, as on the scale of age, it takes a high power to give the same rise.
+        distance = at_risk.mean() / np.ptp(at_risk) if np.ptp(at_risk) else 0.0
+        shape = Unknown(Prior("LogNormal", mu=0.0, sigma=1 + math.log(max(distance, 1))))
         return Structure(
             [
                 Direction("log_rate", level, np.array([1.0, 0.0]), 1.0),
@@ -191,12 +208,13 @@ class PiecewiseConstant(Baseline):
             valid = isinstance(self.cuts, int) and 0 < self.cuts <= 100
         self.require(valid, "cuts", "rising positive times, or a number of pieces up to 100")
 
-    def learn(self, horizon: float, event_times: np.ndarray) -> Baseline:
+    def learn(self, exposure: Exposure) -> Baseline:
         if not isinstance(self.cuts, int):
             return self
-        times = event_times if len(event_times) else [0, horizon]
+        start, end = exposure.start, exposure.end
+        times = exposure.by if len(exposure.by) else [start, end]
         cuts = np.unique(np.quantile(times, np.arange(1, self.cuts) / self.cuts))
-        return dataclasses.replace(self, cuts=cuts[(cuts > 0) & (cuts < horizon)].tolist())
+        return dataclasses.replace(self, cuts=cuts[(cuts > start) & (cuts < end)].tolist())
 
     def jumps(self) -> Sequence[float]:
         assert not isinstance(self.cuts, int)
@@ -216,62 +234,80 @@ class PiecewiseConstant(Baseline):
 
 @dataclass(frozen=True)
 class PSpline(Baseline):
-    """A smooth log hazard: cubic B-splines on equally spaced knots, shrunk towards a line.
+    """A smooth log hazard: cubic B-splines, shrunk towards a line.
+
+    The knots are evenly spaced, unless the events show a peak or fall too sharp for that, as just
+    after surgery. They then crowd around it, and the line is one in that stretched time.
 
     Parameters
     ----------
     df
         The number of B-splines.
     end
-        The last knot; by default the longest follow-up. Past it the hazard stays level.
+        The last knot; by default the latest exit. Past it the hazard stays level. Stating it fixes
+        the knots, which are then evenly spaced unless you give `focus`.
+    start
+        The first knot; by default the earliest entry. Before it the hazard stays level.
+    focus
+        A time and a width. The knots are then evenly spaced in ``asinh((t - time) / width)``.
     """
 
     df: int = 12
     end: float | None = None
+    _: KW_ONLY
+    start: float | None = None
+    focus: tuple[float, float] | None = None
     reported = False
+    smooth = True
 
     def check(self) -> None:
         self.require(isinstance(self.df, int) and 4 <= self.df <= 100, "df", "from 4 to 100")
-        self.require(self.end is None or (is_number(self.end) and self.end > 0), "end", "positive")
+        self.require(self.start is None or is_number(self.start), "start", "a time")
+        valid = self.end is None or (is_number(self.end) and self.end > (self.start or 0))
+        self.require(valid, "end", f"a time after the start, {self.start or 0:g}")
+        if self.focus is not None:
+            pair = isinstance(self.focus, tuple) and [*map(is_number, self.focus)] == [True] * 2
+            self.require(pair and self.focus[1] > 0, "focus", "a time and a width above 0")
 
-    def learn(self, horizon: float, event_times: np.ndarray) -> Baseline:
-        return dataclasses.replace(self, end=self.end or horizon)
+    def learn(self, exposure: Exposure) -> Baseline:
+        start = exposure.start if self.start is None else self.start
+        learnt = dataclasses.replace(self, start=start, end=self.end or exposure.end)
+        if self.end or self.focus:
+            return learnt
+        return dataclasses.replace(learnt, focus=choose_focus(exposure, start, self.df))
 
-    def _knots(self) -> np.ndarray:
+    @property
+    def axis(self) -> Axis:
         assert self.end is not None
-        return np.pad(np.linspace(0, self.end, self.df - 2), 3, mode="edge")
+        return Axis(self.start or 0.0, self.end, self.focus)
 
     def names(self) -> list[str]:
         return [f"log_baseline[{k}]" for k in range(self.df)]
 
     def basis(self, time: np.ndarray) -> np.ndarray:
-        from scipy.interpolate import BSpline
-
-        return BSpline(self._knots(), np.eye(self.df), 3)(np.clip(time, 0, self.end))
+        return spline_basis(self.df, self.axis.share(time))
 
     def jumps(self) -> Sequence[float]:
-        return self._knots()[-1:].tolist()
+        axis = self.axis
+        inner = axis.time(np.arange(2, self.df - 3, 2) / (self.df - 3)) if self.focus else ()
+        return [*[axis.start] * (axis.start > 0), *inner, axis.end]
 
     def panel_width(self) -> float:
-        return self._knots()[4] * 2.5
+        span = self.axis.end - self.axis.start
+        return span if self.focus else 2.5 * span / (self.df - 3)
 
     def structure(self, log_rate: float, at_risk: np.ndarray, events: int) -> Structure:
-        knots, basis = self._knots(), self.basis(at_risk)
-        # Weights that are linear in these points give a straight line.
-        points = np.convolve(knots[1:-1], np.ones(3) / 3, mode="valid")
-        line = np.stack([np.ones(self.df), (points - at_risk.mean()) / knots[-1]], axis=1)
-        slopes = np.diff(np.eye(self.df), axis=0) * knots[4] / np.diff(points)[:, None]
-        # The slope is a random walk in time, so that the smoothing SD means the same for any df.
-        wiggles = np.linalg.pinv(np.diff(slopes, axis=0)) * (9 / (self.df - 3)) ** 1.5
+        basis, (line, wiggles) = self.basis(at_risk), line_and_wiggles(self.df)
+        line[:, 1] -= self.axis.share(at_risk).mean()
         # Over the time at risk, make the wiggles orthogonal to the line and to each other.
         wiggles -= line @ np.linalg.lstsq(basis @ line, basis @ wiggles)[0]
         _, sizes, rotation = np.linalg.svd(basis @ wiggles, full_matrices=False)
         wiggles = wiggles @ rotation.T
         wiggles *= np.where(wiggles[0] < 0, -1, 1)
-        # The least-squares line from 0 to the last knot: its mean and its rise.
+        # The least-squares line from the first knot to the last: its mean and its rise.
         share = (np.arange(2000) + 0.5) / 2000
         mean, rise = np.linalg.lstsq(
-            np.stack([np.ones_like(share), share - 0.5], axis=1), self.basis(share * knots[-1])
+            np.stack([np.ones_like(share), share - 0.5], axis=1), spline_basis(self.df, share)
         )[0]
         directions = [
             Direction("level", _normal(log_rate, LEVEL_SCALE), line[:, 0], 1.0, stated=mean),

@@ -28,6 +28,7 @@ class Description(Spec):
     priors: Mapping[tuple[str, str], Prior] = _NONE
     correlated: bool | Sequence[Sequence[str]] = True
     missing: Literal["refuse", "model"] | Mapping[str, Covariate] = "refuse"
+    selection: bool = True
 
     def check(self) -> None:
         kinds = {"markers": Marker, "events": Event, "endpoints": Threshold, "priors": Prior}
@@ -42,6 +43,7 @@ class Description(Spec):
         else:
             valid = self.missing in ("refuse", "model")
         self.require(valid, "missing", '"refuse", "model" or a dict of Covariates')
+        self.require(isinstance(self.selection, bool), "selection", "True or False")
         if not self.markers and not self.events:
             raise ModelError("A model needs at least one marker or one event.")
         problems = Problems()

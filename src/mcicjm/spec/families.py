@@ -242,10 +242,13 @@ class Poisson(Family):
     def mean(self, eta: np.ndarray, p: Values) -> np.ndarray:
         return np.exp(eta)
 
+    def rough_link(self, y: np.ndarray) -> np.ndarray:
+        return np.log(y + 0.5)
+
     def spread(self, y: np.ndarray, offset: np.ndarray, p: Values) -> tuple[float, float]:
         # Among small counts the logs vary less than the rates do, hence the least scale.
         centre = np.log((y.sum() + 0.5) / np.exp(offset).sum())
-        return centre, max(float(np.std(np.log(y + 0.5) - offset)), 1.0)
+        return centre, max(float(np.std(self.rough_link(y) - offset)), 1.0)
 
 
 @dataclass(frozen=True)

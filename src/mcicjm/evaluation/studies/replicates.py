@@ -24,6 +24,7 @@ from mcicjm.simulation.event_times import EventTimes
 from mcicjm.simulation.follow_up import end_at, fill_gaps, follow, planned_cohort
 from mcicjm.simulation.readings import Draw, marker_columns
 from mcicjm.simulation.schedules import ATTENDED, Entrants
+from mcicjm.simulation.survivors import Survivors
 
 # On a cumulative hazard. No check could show less, and finer panels must be built for each draw.
 TOLERANCE = 1e-3
@@ -79,6 +80,7 @@ class Replicator:
         self._horizon = horizon = float(cohort.exit_time.max())
         self._plan = planned_cohort(design, entrants, plans, columns, cohort.exit_time, horizon)
         self._event_times = EventTimes(design, self._plan, horizon, TOLERANCE)
+        self._survivors: Survivors | None = None
         paths = {name for factor in design.factors() for name in factor.paths}
         self._paths = paths & set(self._plan.names("measurements"))
 
@@ -99,6 +101,9 @@ class Replicator:
         times = self._event_times
         if filled is not plan:
             times = EventTimes(design, filled, self._horizon, TOLERANCE)
+        if filled is not plan or self._survivors is None:
+            self._survivors = Survivors(design, filled)
+        drawn = self._survivors(drawn)
         watches = {name: _extend_watch(end, stretches) for name, end in self._watches.items()}
         cohort, _ = follow(drawn, filled, _Recorded(times, watches), self._columns, censoring)
         cohort = with_watches(cohort, watches)

@@ -14,14 +14,17 @@ from mcicjm.likelihood.kernels.hazards import (
 from mcicjm.likelihood.kernels.parameters import affine, covariance_root
 from mcicjm.likelihood.kernels.products import combine, ragged_dot, ragged_logsumexp, ragged_sum
 from mcicjm.likelihood.kernels.recursion import onset_step, two_state
+from mcicjm.likelihood.kernels.survival import hermite_rules, log_mean_survival
 from mcicjm.likelihood.kernels.whitening import pack_sites, whiten
 
 __all__ = [
     "affine",
     "combine",
     "covariance_root",
+    "hermite_rules",
     "linear_integral",
     "log_integral",
+    "log_mean_survival",
     "node_sum",
     "onset_step",
     "pack_sites",

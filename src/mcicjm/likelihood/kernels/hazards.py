@@ -65,8 +65,8 @@ def node_sum(
     A row (case, first, count) of ``blocks`` gets ``weights[rows[0], case]`` (nothing if that row
     is -1), its ``columns`` times ``weights[rows[1:], case]``, and the next ``count`` rows of
     ``band`` times the ``coefficients`` from ``first`` on. The band holds the few baseline
-    functions that are not zero on the block. Where no gradient is wanted, ``blocks`` may be a
-    whole number of times as long as ``columns``, which with the band then repeat.
+    functions that are not zero on the block. ``blocks`` may be a whole number of times as long as
+    ``columns``, which with the band then repeat.
     """
     result = np.empty((len(blocks), WIDTH))
     for start in range(0, len(blocks), max(len(columns), 1)):
@@ -89,9 +89,12 @@ def node_sum_gradient(
     seed: Matrix,
 ) -> tuple[Matrix, Vector]:
     d_weights, by_lane = np.zeros(weights.shape), np.zeros((len(coefficients), WIDTH))
-    column, entry = columns.size, band.size
+    column = entry = left = 0
     # Backwards, since the forward pass has just left the last blocks in the processor's cache.
     for block in range(len(blocks) - 1, -1, -1):
+        if not left:
+            column, entry, left = columns.size, band.size, len(columns)
+        left -= 1
         case, first = blocks[block, 0], blocks[block, 1]
         slope = load(seed, block * WIDTH)
         if rows[0] >= 0:

@@ -1,0 +1,163 @@
+"""Where a spline baseline puts its knots: evenly in time, or closer together around one time."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from scipy import special
+
+type Focus = tuple[float, float]
+
+_BINS_PER_KNOT, _MOST_DF = 8, 20
+_FEWEST_EVENTS = 10
+
+
+class Axis(NamedTuple):
+    """Maps the time from ``start`` to ``end`` onto [0, 1], where the knots are evenly spaced.
+
+    The map is linear, or with a ``focus`` of (centre, width) linear in
+    asinh((time - centre) / width): even within that width, and logarithmic further out.
+    """
+
+    start: float
+    end: float
+    focus: Focus | None = None
+
+    def _warp(self, time: np.ndarray | float) -> np.ndarray:
+        time = np.asarray(time)
+        return np.arcsinh((time - self.focus[0]) / self.focus[1]) if self.focus else time
+
+    def share(self, time: np.ndarray) -> np.ndarray:
+        low, high = self._warp(self.start), self._warp(self.end)
+        return np.clip((self._warp(time) - low) / (high - low), 0, 1)
+
+    def time(self, share: np.ndarray) -> np.ndarray:
+        low, high = self._warp(self.start), self._warp(self.end)
+        warped = low + share * (high - low)
+        return self.focus[0] + self.focus[1] * np.sinh(warped) if self.focus else warped
+
+
+@dataclass(frozen=True)
+class Exposure:
+    """What a cohort shows of one event, without its covariates.
+
+    Subjects are at risk from ``entry`` to ``exit``. Each event lies between ``after`` and ``by``,
+    which are equal if it was seen exactly. ``start`` and ``end`` are those of the whole fit.
+    """
+
+    start: float
+    end: float
+    entry: np.ndarray
+    exit: np.ndarray
+    after: np.ndarray
+    by: np.ndarray
+
+    def time_at_risk(self, times: np.ndarray) -> np.ndarray:
+        """The total up to each of these times."""
+        return _ramps(self.entry, self.exit, np.ones(len(self.entry)), times)
+
+    def times_at_risk(self, count: int) -> np.ndarray:
+        """So many times, as dense as the number of subjects at risk."""
+        edges = np.sort(np.r_[self.entry, self.exit])
+        total = self.time_at_risk(edges)
+        return np.interp((np.arange(count) + 0.5) / count * total[-1], total, edges)
+
+    def resolution(self) -> float:
+        """The step in which the events' times are recorded: about 0 if they are continuous."""
+        gaps = np.diff(np.unique(self.by))
+        gaps = gaps[gaps > 1e-7 * (self.end - self.start)]
+        return float(gaps.min()) if len(gaps) else 0.0
+
+    def events_by(self, times: np.ndarray) -> np.ndarray:
+        """How many have happened, with each spread over the interval in which it may lie."""
+        width = np.maximum(self.by - self.after, self.resolution())
+        width = np.maximum(width, 1e-6 * (self.end - self.start))
+        lower = np.maximum(self.by - width, self.start)
+        return _ramps(lower, lower + width, 1 / width, times)
+
+
+def _ramps(lower: np.ndarray, upper: np.ndarray, rate: np.ndarray, times: np.ndarray) -> np.ndarray:
+    """At each time, the sum of functions that rise at ``rate`` from ``lower`` to ``upper``."""
+    edges = np.r_[lower, upper]
+    order = np.argsort(edges, kind="stable")
+    slopes = np.cumsum(np.r_[rate, -rate][order])[:-1]
+    return np.interp(times, edges[order], np.r_[0, np.cumsum(slopes * np.diff(edges[order]))])
+
+
+def spline_basis(df: int, share: np.ndarray) -> np.ndarray:
+    """Cubic B-splines on even knots over [0, 1], on a new last axis."""
+    from scipy.interpolate import BSpline
+
+    return BSpline(_knots(df), np.eye(df), 3)(share)
+
+
+def _knots(df: int) -> np.ndarray:
+    return np.pad(np.linspace(0, 1, df - 2), 3, mode="edge")
+
+
+def line_and_wiggles(df: int) -> tuple[np.ndarray, np.ndarray]:
+    """Weights of ``spline_basis``, in columns: 1 and the share; and a unit bend at each knot."""
+    points = np.convolve(_knots(df)[1:-1], np.ones(3) / 3, mode="valid")
+    slopes = np.diff(np.eye(df), axis=0) / (df - 3) / np.diff(points)[:, None]
+    # The slope is a random walk, so that the smoothing SD means the same for any df.
+    wiggles = np.linalg.pinv(np.diff(slopes, axis=0)) * (9 / (df - 3)) ** 1.5
+    return np.stack([np.ones(df), points], axis=1), wiggles
+
+
+def choose_focus(exposure: Exposure, start: float, df: int) -> Focus | None:
+    """The focus under which a P-spline of the crude hazard is most probable, if it beats none.
+
+    Half of the prior probability is on even knots, a quarter on a focus at the start, and a quarter
+    on one anywhere else. So a gentle hazard keeps even knots, and tends to a Gompertz curve.
+    """
+    if len(exposure.by) < _FEWEST_EVENTS or not (exposure.exit > exposure.entry).any():
+        return None
+    span, df = exposure.end - start, min(df, _MOST_DF)
+    centres = [
+        *np.quantile((exposure.after + exposure.by) / 2, np.arange(1, 20) / 20),
+        exposure.end,
+    ]
+    families: list[list[Focus | None]] = [
+        [None],
+        [(start, span / 2**k) for k in range(1, 12)],
+        [(float(centre), span / 2**k) for centre in centres for k in (3, 5, 7)],
+    ]
+    chances = [1 / 2, 1 / 4, 1 / 4]
+    log_prior = np.concatenate(
+        [np.full(len(own), np.log(p / len(own))) for own, p in zip(families, chances, strict=True)]
+    )
+    axes = [Axis(start, exposure.end, focus) for own in families for focus in own]
+    shares = np.linspace(0, 1, _BINS_PER_KNOT * (df - 3) + 1)
+    edges = np.array([axis.time(shares) for axis in axes])
+    # Knots closer than the recorded times would fit the rounding.
+    too_fine = np.diff(edges[:, ::_BINS_PER_KNOT]).min(axis=1) < 2 * exposure.resolution()
+    log_prior[1:][too_fine[1:]] = -np.inf
+    counts, times = np.diff(exposure.events_by(edges)), np.diff(exposure.time_at_risk(edges))
+    basis = spline_basis(df, (shares[1:] + shares[:-1]) / 2)
+    return axes[int(np.argmax(_log_evidence(counts, times, basis) + log_prior))].focus
+
+
+def _log_evidence(counts: np.ndarray, times: np.ndarray, basis: np.ndarray) -> np.ndarray:
+    """For each row of binned events and times at risk, by Laplace's method on a Poisson model."""
+    line, wiggles = line_and_wiggles(basis.shape[1])
+    line = line @ [[3.0, -2.5], [0.0, 5.0]]
+    smoothing = np.array([0.05, 0.1, 0.2, 0.4, 0.8, 1.6])
+    columns = np.array([basis @ np.c_[line, sd * wiggles] for sd in smoothing])
+    counts = np.where(times > 0, counts, 0)[:, None]
+    expected = (times * counts.sum(axis=2) / times.sum(axis=1, keepdims=True)).clip(0)[:, None]
+    weights = np.zeros((len(counts), *columns.shape[::2]))
+    for _ in range(40):
+        eta = np.einsum("sbk,ask->asb", columns, weights)
+        mean = expected * np.exp(eta)
+        curvature = columns.mT @ (mean[..., None] * columns) + np.eye(weights.shape[2])
+        slope = np.einsum("sbk,asb->ask", columns, counts - mean) - weights
+        step = np.linalg.solve(curvature, slope[..., None])[..., 0]
+        if (step * slope).sum(axis=2).max() < 1e-4:
+            break
+        rise = np.einsum("sbk,ask->asb", columns, step).max(axis=2, keepdims=True)
+        weights += step / np.maximum(rise / 2, 1)
+    fit = (counts * eta - mean).sum(axis=2) - (weights**2).sum(axis=2) / 2
+    prior = 2 * np.log(smoothing) - 8 * smoothing
+    return special.logsumexp(fit - np.linalg.slogdet(curvature)[1] / 2 + prior, axis=1)
