@@ -187,8 +187,9 @@ class Expression:
             return node.args[:1]
         if name in (*_OUTERMOST, *OPERATORS):
             self._refuse(
-                f"{name}() cannot stand inside this expression. Multiply terms with ':'; a link "
-                "to a marker may also be put in exp(), expit(), abs() or square()."
+                f"{name}() cannot stand inside this expression. For the square of a link to a "
+                "marker, write square(value(y)); a link may also be put in exp(), expit() or "
+                "abs(). Multiply two different terms with ':'."
             )
         if name not in _FUNCTIONS:
             known = [*_FUNCTIONS, *_TRANSFORMS, "Q", "step", *_OUTERMOST, *OPERATORS]

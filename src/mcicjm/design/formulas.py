@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import patsy
+from patsy.desc import Evaluator
 from patsy.parse_formula import parse_formula
 
 from mcicjm.design.factors import Factor
@@ -112,6 +113,20 @@ class Formula:
             self.terms.remove((code,))
         return codes
 
+    def refuse_self_products(self) -> None:
+        """Refuse a term times itself, which a formula reads as the term alone.
+
+        Only a new fit asks this, so that a saved one keeps the columns that it had.
+        """
+        problems = Problems()
+        for code in _self_products(parse_formula(self.text)):
+            problems.add(
+                f"In the formula {self.text!r} of {self.owner!r}, {code} is multiplied by "
+                f"itself, which a formula reads as just {code}. {_how_to_square(code)}",
+                ModelError,
+            )
+        problems.raise_any()
+
     def data_factors(self) -> list[Factor]:
         return [factor for factor in self.factors.values() if isinstance(factor, Factor)]
 
@@ -178,22 +193,50 @@ def _most_terms(node: Any) -> float:
 def _check_operators(node: Any, text: str) -> None:
     """Refuse what patsy would read silently as something that nobody means."""
     if node.type == "**" and not node.args[0].args:
-        raise ModelError(f"In the formula {text!r}, x**2 would mean just x. Write I(x**2).")
+        raise ModelError(
+            f"In the formula {text!r}, x**2 would mean just x. Write I(x**2), or for a link to a "
+            "marker, square(value(y))."
+        )
     if node.type == "/":
         raise ModelError(
             f"In the formula {text!r}, '/' would mean nesting. Write I(a / b) to divide, "
             "or a + a:b to nest."
         )
     if node.type == "-" and len(node.args) == 2 and node.args[1].type not in ("ONE", "ZERO"):
-        removed = patsy.ModelDesc.from_formula(node.args[1].origin.relevant_code()).rhs_termlist
-        present = patsy.ModelDesc.from_formula(node.args[0].origin.relevant_code()).rhs_termlist
-        if any(term.factors and term not in present for term in removed):
+        present, removed = ({*map(frozenset, _terms_of(side))} for side in node.args)
+        if removed - present:
             raise ModelError(
                 f"In the formula {text!r}, '-' removes a term that is not there. "
                 "Write I(a - b) to subtract."
             )
     for child in node.args:
         _check_operators(child, text)
+
+
+def _terms_of(node: Any) -> list[tuple[str, ...]]:
+    """The terms that a part of a formula stands for, without the intercept."""
+    return [tuple(f.name() for f in term.factors) for term in Evaluator().eval(node).terms]
+
+
+def _self_products(node: Any) -> Iterator[str]:
+    """The factors that stand on both sides of a product."""
+    if node.type in (":", "*"):
+        left, right = ([*itertools.chain(*_terms_of(side))] for side in node.args)
+        yield from (code for code in left if code in right)
+    # (a + b)**2 is the usual way to ask for all pairs, but (a - 1)**2 has no pairs.
+    elif node.type == "**" and len(terms := _terms_of(node.args[0])) == 1:
+        yield from terms[0]
+    for child in node.args:
+        yield from _self_products(child)
+
+
+def _how_to_square(code: str) -> str:
+    special = read_special(code)
+    if special is None:
+        return f"For the square of a number, write I({code}**2). Otherwise, write it once."
+    if isinstance(special, Link) and special.transform is None:
+        return f"For its square, write square({code}). Otherwise, write it once."
+    return "Write it once."
 
 
 def products(groups: Sequence[Sequence[Part]], frame: Frame, *, fill: bool = False) -> np.ndarray:
