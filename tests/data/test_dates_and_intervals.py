@@ -81,6 +81,9 @@ def test_delayed_entry_and_an_event_that_nobody_had(dated):
     cohort = from_dates([subjects], entry="joined")
     assert cohort.entry_time.tolist() == [0, 0, 0, 5, 0]
     assert cohort.exit_time.tolist() == [9, 120, 60, 80, 10]
+    with pytest.raises(DataError, match=r'id 4\).*pass entry_time="entry_time"'):
+        Cohort(cohort.subjects)
+    assert Cohort(cohort.subjects, entry_time="entry_time").entry_time.tolist() == [0, 0, 0, 5, 0]
 
 
 @pytest.mark.parametrize(

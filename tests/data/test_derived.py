@@ -64,9 +64,8 @@ def test_stop_at_first_positive(cohort, assert_same):
 
 
 def test_only_one_positive_is_left(subjects, exams):
-    stopped = Cohort(subjects, exams=exams[2:].assign(time=1, positive=1)).stop_at_first_positive(
-        "p"
-    )
+    cohort = Cohort(subjects, exams=exams[2:].assign(time=1, positive=1), duplicates="keep")
+    stopped = cohort.stop_at_first_positive("p")
     assert stopped.exam_subject.tolist() == [0, 2]
 
 

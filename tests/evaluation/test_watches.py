@@ -147,3 +147,22 @@ def test_predictive_checks_tell_the_right_rate_from_a_diluted_one():
     )
     assert right["p_value"].min() > 0.1
     assert wrong.query("name == 'treatment'")["p_value"].max() < 0.05
+
+
+def test_a_landmark_past_a_watch_is_assumed_at_risk():
+    hazard = jm.Event("1", jm.Exponential(), frailty=True)
+    model = jm.JointModel(events={"treatment": hazard, "death": jm.Event("1", jm.Exponential())})
+    values = {(name, "log_rate"): np.log(rate) for name, rate in RATES.items()}
+    fit = model.at(values | {("random", "covariance"): 2.0}, LONG)
+    lost, followed = (jm.Cohort(unseen_after(watch, 6.0, "censored")) for watch in (2.0, 6.0))
+    for landmark, state in {2: "at risk", 5: "assumed at risk"}.items():
+        found, expected = (jm.predict_risk(fit, x, landmark, 8) for x in (lost, followed))
+        assert set(found["state"]) == {state}
+        assert_allclose(found["risk"], expected["risk"])
+
+
+def test_a_simulation_replaces_the_watches_with_the_rest_of_the_outcome():
+    cohort = registers.cohort(registers.tables(200, 5))
+    assert list(jm.simulate(chosen(), cohort, censoring=5, random_seed=0).cohort.subjects) == [
+        "id", "time", "status", "x",
+    ]  # fmt: skip

@@ -89,6 +89,7 @@ def records(rows, **options):
         visits,
         pd.DataFrame(exams, columns=names) if exams else None,
         entry_time="entry" if "entry" in options else None,
+        duplicates="keep",
     )
 
 

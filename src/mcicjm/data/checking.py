@@ -14,10 +14,14 @@ from mcicjm.data.columns import Column, counted
 from mcicjm.data.limits import Limits, censoring_note, could_be_readings, parse_limits, read_marker
 from mcicjm.data.outcomes import CENSORED, listed, read_results, read_status
 from mcicjm.data.records import TABLES, Records, Roles, Rows, tally
+from mcicjm.data.repeats import find_copies
 from mcicjm.data.tables import Table, is_single_precision, open_tables, row_order
 from mcicjm.data.times import ROUNDING, SINGLE_ROUNDING, snap, unit_name
 from mcicjm.data.watches import if_any_early, read_watches, refuse_unwatched, watched_event
-from mcicjm.errors import DataError, Problems, suggest
+from mcicjm.errors import DataError, Problems, first_few, suggest
+
+#: The column in which the library itself puts delayed entry.
+ENTRY_TIME = "entry_time"
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,7 @@ class Options:
     after_exit: str = "refuse"
     missing_result: str = "refuse"
     limits: Mapping[str, Mapping[str, Any]] | None = None
+    duplicates: str = "refuse"
 
     def __post_init__(self) -> None:
         options = ("id", "time", "exit_time", "entry_time", "status", "result")
@@ -111,6 +116,7 @@ class _Checker:
             unit=None if options.unit is None else unit_name(options.unit),
             limits=self.limits,
             notes=tuple(self.notes),
+            keeps_duplicates=options.duplicates == "keep",
             watched=if_any_early({name: end[order] for name, end in self.watched.items()}, exit),
         )
         return records.noting(*_censoring_notes(records))
@@ -121,6 +127,8 @@ class _Checker:
             check_choice("after_exit", options.after_exit, ("refuse", "drop"))
         with self.problems.collect():
             check_choice("missing_result", options.missing_result, ("refuse", "skip"))
+        with self.problems.collect():
+            check_choice("duplicates", options.duplicates, ("refuse", "drop", "keep"))
         with self.problems.collect():
             self.limits = parse_limits(options.limits)
         if options.unit is not None:
@@ -172,6 +180,9 @@ class _Checker:
                 subjects[roles.entry].refuse(
                     self.entry < 0, "is negative", "Use 0 for a subject followed from the origin."
                 )
+        elif ENTRY_TIME in subjects and roles.exit != ENTRY_TIME and roles.status in subjects:
+            with self.problems.collect():
+                self._unnamed_entry(subjects[ENTRY_TIME])
         if roles.exit in subjects:
             with self.problems.collect():
                 column = subjects[roles.exit]
@@ -196,6 +207,16 @@ class _Checker:
                 for name, end in self.watched.items():
                     self.watched[name] = snap(end, self.exit, self.rounding)
                 refuse_unwatched(self.status, self.exit, self.watched, subjects.id.ids)
+
+    def _unnamed_entry(self, column: Column) -> None:
+        """A cohort's own table of subjects, read again, must not lose its delayed entry."""
+        if column.is_numeric:
+            column.refuse(
+                column.numbers(infinite=True) > 0,
+                "is above 0 but is not named as the time of entry",
+                f'For delayed entry, pass entry_time="{ENTRY_TIME}". If everyone was at risk from '
+                "time 0, give the column another name.",
+            )
 
     def _read_rows(self, table: Table, subjects: Table | None) -> Rows | None:
         owners = times = results = None
@@ -229,29 +250,33 @@ class _Checker:
                     "The hidden event is counted from time 0: remove earlier exams, or move "
                     "the origin.",
                 )
-        if owners is None or times is None:
+        if owners is None or times is None or (table.name == "exams" and results is None):
             return None
         positive = np.zeros_like(keep) if results is None else results == 1
         rows = Rows(owners, times, positive, self._others(table))
         rows = rows if keep.all() else rows.take(keep)
-        self._note_repeats(table, rows)
-        return rows
+        with self.problems.collect():
+            return self._without_copies(table, keep, rows)
+        return None
 
-    def _note_repeats(self, table: Table, rows: Rows) -> None:
-        """Two equal exams or assays on one day can be real, but more often a merge made them."""
-        keys = pd.DataFrame({"subject": rows.subject, "time": rows.time, "result": rows.positive})
-        tied = keys.duplicated(keep=False).to_numpy()
-        others = rows.others[tied].astype(str).to_numpy().T
-        if (
-            count := keys[tied]
-            .assign(**{str(k): v for k, v in enumerate(others)})
-            .duplicated()
-            .sum()
-        ):
-            self.notes.append(
-                f"Kept {counted(count, 'row')} of {table.name} equal to another in every column; "
-                "each counts as new evidence. If they are copies, use drop_duplicates() first."
+    def _without_copies(self, table: Table, kept: np.ndarray, rows: Rows) -> Rows:
+        copies, numbering = find_copies(rows)
+        if not copies.any():
+            return rows
+        alike = "equal to another in every column" + f" but {first_few(numbering)}" * bool(
+            numbering
+        )
+        if self.options.duplicates not in ("drop", "keep"):
+            raise DataError(
+                f"{table.name} has {counted(copies.sum(), 'row')} {alike} (id "
+                f"{first_few(table.id.ids[kept][copies])}), and each would count as new evidence. "
+                'If they are copies, as a merge makes them, pass duplicates="drop". If they were '
+                'taken separately and happen to agree, pass duplicates="keep".'
             )
+        drop = self.options.duplicates == "drop"
+        done = "Dropped" if drop else "Kept"
+        self.notes.append(f"{done} {counted(copies.sum(), 'row')} of {table.name} {alike}.")
+        return rows.take(~copies) if drop else rows
 
     def _after_exit(self, table: Table, late: np.ndarray, owners: np.ndarray) -> None:
         if self.options.after_exit != "drop":

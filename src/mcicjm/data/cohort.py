@@ -18,7 +18,7 @@ from mcicjm.data.endings import Dates
 from mcicjm.data.intervals import records_from_intervals
 from mcicjm.data.limits import Readings
 from mcicjm.data.outcomes import CENSORED, event_name, read_status
-from mcicjm.data.records import Records, Roles
+from mcicjm.data.records import Records, Roles, Rows
 from mcicjm.data.selection import positions_of, read_positions, time_for_each
 from mcicjm.data.times import unit_name
 from mcicjm.data.variables import find_variable
@@ -57,6 +57,8 @@ class Cohort:
         What to do with measurements and exams after the end of follow-up.
     missing_result : {"refuse", "skip"}
         What to do with exams that have no result.
+    duplicates : {"refuse", "drop", "keep"}
+        What to do with a visit or exam that repeats another. Keep only those taken separately.
     limits : dict, optional
         Assay limits by marker, as in ``{"psa": {"lower": "lod", "upper": 1000}}``: each is a
         number or a column, and a reading at or beyond it is censored there. ``"between": (a, b)``
@@ -89,11 +91,12 @@ class Cohort:
         unit: str | None = None,
         after_exit: Literal["refuse", "drop"] = "refuse",
         missing_result: Literal["refuse", "skip"] = "refuse",
+        duplicates: Literal["refuse", "drop", "keep"] = "refuse",
         limits: Mapping[str, Mapping[str, Any]] | None = None,
     ) -> None:
         options = Options(
             id, time, exit_time, entry_time, status, result, censored, codes, unit,
-            after_exit, missing_result, limits,
+            after_exit, missing_result, limits, duplicates,
         )  # fmt: skip
         self._records = _logged(check_tables(subjects, measurements, exams, options))
 
@@ -124,6 +127,7 @@ class Cohort:
         result: str = "positive",
         after_exit: Literal["refuse", "drop"] = "refuse",
         missing_result: Literal["refuse", "skip"] = "refuse",
+        duplicates: Literal["refuse", "drop", "keep"] = "refuse",
         limits: Mapping[str, Mapping[str, Any]] | None = None,
     ) -> Self:
         """Make a cohort from calendar dates, counted in whole days.
@@ -164,7 +168,7 @@ class Cohort:
             if `last_seen` is a cut-off. At a last visit, that drops every death between visits.
         after_exit : {"refuse", "drop"}
             What to do with rows after `last_seen`.
-        id, result, missing_result, limits
+        id, result, missing_result, duplicates, limits
             As for `Cohort`.
         """
         frames = {"subjects": subjects, "measurements": measurements, "exams": exams}
@@ -176,7 +180,7 @@ class Cohort:
         )  # fmt: skip
         options = Options(
             id=id, result=result, unit=unit, after_exit=after_exit,
-            missing_result=missing_result, limits=limits,
+            missing_result=missing_result, limits=limits, duplicates=duplicates,
         )  # fmt: skip
         return cls._of(_logged(records_from_dates(frames, dates, options)))
 
@@ -198,6 +202,7 @@ class Cohort:
         codes: Mapping[Any, str] | None = None,
         unit: str | None = None,
         after_exit: Literal["refuse", "drop"] = "refuse",
+        duplicates: Literal["refuse", "drop", "keep"] = "refuse",
         limits: Mapping[str, Mapping[str, Any]] | None = None,
     ) -> Self:
         """Make a cohort from intervals (left, right] in which an event happened.
@@ -214,12 +219,14 @@ class Cohort:
         left, right : str
             The columns of `subjects` with the ends. `left` is 0 or empty when the first exam
             was positive, and `right` is empty or infinite when no exam was.
-        id, time, exit_time, entry_time, status, censored, codes, unit, after_exit, limits
+        id, time, exit_time, entry_time, status, censored, codes, unit
+            As for `Cohort`.
+        after_exit, duplicates, limits
             As for `Cohort`.
         """
         options = Options(
             id, time, exit_time, entry_time, status, censored=censored, codes=codes, unit=unit,
-            after_exit=after_exit, limits=limits,
+            after_exit=after_exit, limits=limits, duplicates=duplicates,
         )  # fmt: skip
         records = records_from_intervals(subjects, measurements, event, left, right, options)
         return cls._of(_logged(records))
@@ -278,6 +285,11 @@ class Cohort:
     def unit(self) -> str | None:
         """The unit of time in the plural, if it was stated."""
         return self._records.unit
+
+    @property
+    def keeps_duplicates(self) -> bool:
+        """Whether rows that repeat others were declared to be separate evidence."""
+        return self._records.keeps_duplicates
 
     @property
     def roles(self) -> Roles:
@@ -394,6 +406,10 @@ class Cohort:
         records = self._records
         visits, exams = records.visits.take(visits), records.exams.take(exams)
         return self._of(dataclasses.replace(records, visits=visits, exams=exams))
+
+    def without_exams(self) -> Self:
+        """The cohort with no exams, so that a day of detection can be fitted as an exact time."""
+        return self._of(dataclasses.replace(self._records, exams=Rows.absent()))
 
     def stop_at_first_positive(self, event: str) -> Self:
         """End each record at its first positive exam, with `event` as the status."""

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mcicjm.data.checking import Options, check_choice, check_names, check_tables
+from mcicjm.data.checking import ENTRY_TIME, Options, check_choice, check_names, check_tables
 from mcicjm.data.columns import DATE_AS_TEXT, Column, counted, number
 from mcicjm.data.endings import Dates, Days, Ending, find_ending
 from mcicjm.data.outcomes import CENSORED, event_name, read_results
@@ -20,7 +20,6 @@ from mcicjm.data.times import DAYS_IN, unit_name
 from mcicjm.data.watches import OTHER_EVENTS, watch_column, watched_event
 from mcicjm.errors import DataError, Problems, first_few, suggest
 
-ENTRY_TIME = "entry_time"
 _FROM_NUMBERS = (
     'For a spreadsheet\'s day numbers, use pd.to_datetime(..., unit="D", origin="1899-12-30"); '
     'for numbers such as 20240131, format="%Y%m%d".'

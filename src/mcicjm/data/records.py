@@ -110,6 +110,7 @@ class Records:
     rules: Mapping[str, Any] = field(default_factory=dict)
     #: For events that may have gone unrecorded before the exit: when each subject's watch ended.
     watched: Watches = field(default_factory=dict)
+    keeps_duplicates: bool = False
 
     def noting(self, *notes: str) -> Records:
         return replace(self, notes=self.notes + notes)

@@ -15,7 +15,8 @@ from mcicjm.design.formulas import Formula
 from mcicjm.design.frames import Table, label, ranks_of, starts_of
 from mcicjm.design.links import Reference
 from mcicjm.design.quadrature import Segments
-from mcicjm.errors import DataError, Problems, first_few
+from mcicjm.design.repeats import check_repeats
+from mcicjm.errors import DataError, ModelError, Problems, first_few
 from mcicjm.spec import By, Description, HiddenEvent
 
 NO_EXAM = 2  # in the table of log chances, after those of starting healthy and ill
@@ -23,7 +24,10 @@ NO_EXAM = 2  # in the table of log chances, after those of starting healthy and 
 
 def align(model: Description, cohort: Cohort) -> Cohort:
     """The cohort with the model's event names as statuses, cut as the model asks, and checked."""
+    problems = Problems()
+    check_repeats(model, cohort, problems)
     if not model.events and not model.endpoints:
+        problems.raise_any()
         return cohort
     hidden = model.hidden
     status = _statuses(model, cohort)
@@ -32,7 +36,6 @@ def align(model: Description, cohort: Cohort) -> Cohort:
         status[cohort.exam_subject[at_exit]] = hidden
     if cohort.status is None or (status != cohort.status).any():
         cohort = cohort.with_outcome(cohort.exit_time, status)
-    problems = Problems()
     if hidden is not None:
         event = model.events[hidden]
         assert isinstance(event, HiddenEvent)
@@ -47,6 +50,25 @@ def align(model: Description, cohort: Cohort) -> Cohort:
     _check_watches(model, cohort, problems)
     problems.raise_any()
     return cohort
+
+
+def refuse_intervals_as_exact(model: Description, cohort: Cohort) -> None:
+    """Refuse to fit, as an exact time, an event that is mostly dated by the exam that found it.
+
+    Beside a hidden event, the exams look for that, and another event may well follow at once.
+    """
+    at_exit = cohort.exam_positive & (cohort.exam_time == cohort.exit_time[cohort.exam_subject])
+    for name in model.events if model.hidden is None and cohort.status is not None else ():
+        happened = np.asarray(cohort.status == name)
+        found = np.unique(cohort.exam_subject[at_exit & happened[cohort.exam_subject]])
+        if 2 * len(found) > happened.sum():
+            raise ModelError(
+                f"Of {happened.sum():,} events {name!r}, {len(found):,} are dated at a positive "
+                f"result in exams (id {first_few(cohort.ids[found])}). They happened at some time "
+                "before it, so an Event, which takes its times as exact, would date them too late. "
+                "Use HiddenEvent(..., sensitivity=1), or the exams' real sensitivity. If the day "
+                "of detection is itself the event that you mean, fit cohort.without_exams()."
+            )
 
 
 def _statuses(model: Description, cohort: Cohort) -> np.ndarray:
