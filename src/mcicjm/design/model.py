@@ -15,7 +15,7 @@ from mcicjm.data import Cohort
 from mcicjm.data.cohort import require_cohort
 from mcicjm.design import missing
 from mcicjm.design.entry import settle_entry
-from mcicjm.design.exams import align
+from mcicjm.design.exams import align, refuse_intervals_as_exact
 from mcicjm.design.exposure import exposure_to
 from mcicjm.design.factors import Factor
 from mcicjm.design.formulas import Column, Formula
@@ -192,6 +192,11 @@ class Design:
         model, memory, problems = self.model, self._memory, Problems()
         extra = [] if isinstance(model.missing, str) else model.missing.items()
         chosen = [Formula(text, name) for name, c in extra for text in (c.formula, c.random)]
+        with problems.collect():
+            refuse_intervals_as_exact(model, table.cohort)
+        for formula in [*self._formulas(), *chosen]:
+            with problems.collect():
+                formula.refuse_self_products()
         families, observed = memory.setdefault("families", {}), {}
         for name, response in self.responses.items():
             with problems.collect():

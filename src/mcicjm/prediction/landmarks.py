@@ -74,7 +74,8 @@ class Landmarks:
             end = np.where((end > 0) | has_visits, end, start)
         time = end if landmark is None else _read_landmarks(cohort, landmark)
         time = snap(snap(time, end), cohort.entry_time)
-        known, hidden, event = cohort.until(time), design.model.hidden, design.hidden_event
+        hidden, event = design.model.hidden, design.hidden_event
+        known = cohort.until(time).assume_watched()
         if event is not None and event.after_positive != "continue" and known.exam_positive.any():
             known = known.stop_at_first_positive(str(hidden))
         if unstated:  # one that ends before the start need not enter before it
@@ -85,7 +86,10 @@ class Landmarks:
         if event is not None and event.after_positive == "continue":
             status = np.where(status == hidden, CENSORED, status)
         free = status == CENSORED
-        state = np.where(free, np.where(time > end, ASSUMED, AT_RISK), status)
+        watches = [cohort.watched_until(name) for name in design.hazards if name != hidden]
+        watched = np.min([cohort.exit_time, *watches], axis=0)
+        unwatched = (watched < cohort.exit_time) & (snap(time, watched) > watched)
+        state = np.where(free, np.where((time > end) | unwatched, ASSUMED, AT_RISK), status)
         state = np.where(time < cohort.entry_time, NOT_ENTERED, state).astype(object)
         exit = np.where(
             state == ASSUMED, np.maximum(time * scale, known.exit_time), known.exit_time

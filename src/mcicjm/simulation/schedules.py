@@ -99,6 +99,7 @@ class Entrants:
         return Cohort(
             subjects, visits, exams, id=roles.id, time=roles.time, exit_time=roles.exit,
             entry_time=roles.entry, status=roles.status, result=roles.result, unit=self.unit,
+            duplicates="keep",
         )  # fmt: skip
 
 
@@ -108,7 +109,7 @@ def _has(frame: pd.DataFrame, name: str) -> bool:
 
 def _baseline_table(design: Design, cohort: Cohort) -> pd.DataFrame:
     """A cohort's subjects, with the baseline covariates that it keeps in its measurements."""
-    frame = cohort.subjects
+    frame = cohort.assume_watched().subjects
     for name in cohort.names("measurements"):
         if name in design.kinds and not design.kinds[name].per_visit and name not in frame:
             table, values = cohort.variable(name)
