@@ -53,3 +53,9 @@ def test_a_model_that_draws_a_nadir_below_zero_can_still_be_simulated():
     last = cohort.measurements.groupby("id")["y"].last()
     assert (cohort.readings("y").lower < 0).any()
     assert (last[cohort.status == "relapse"] > 0).all()
+
+
+def test_a_predictive_check_stops_a_nadir_at_the_assay_limit():
+    cohort = simulate(fit(), 600, limits={"y": {"lower": 0.8}}, random_seed=5)
+    last = jm.predictive_check(fit(), cohort, draws=40).query("name == 'relapse'").iloc[-1]
+    assert last["lower"] <= last["observed"] <= last["upper"]

@@ -299,7 +299,8 @@ def _endpoint(
     named = dict(zip(["draws", "samples", "random_seed"], options, strict=True))
 
     def risks(fit: xr.DataTree, own: Cohort, landmark: float | None) -> np.ndarray:
-        chance = predict_crossing(fit, own, landmark, planned, rule=name, **named)["chance"]
+        table = predict_crossing(fit, own, landmark, planned, rule=name, steps="hold", **named)
+        chance = table["chance"]
         return (planned <= ends[:, None]) @ chance.fillna(0).to_numpy().reshape(len(own), -1).T
 
     case = (snap(confirmed, ends[:, None]) <= ends[:, None]).astype(float)

@@ -110,7 +110,7 @@ class Replicator:
         # What an endpoint cuts from a replicate is no news about the user's data.
         disabled, logger.disabled = logger.disabled, True
         try:
-            return end_at(self._endpoints, cohort)
+            return end_at(self._endpoints, cohort, self._cohort)
         finally:
             logger.disabled = disabled
 
