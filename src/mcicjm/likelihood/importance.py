@@ -1,15 +1,15 @@
 """The random-effect step: each subject's unknowns given its record, by importance sampling.
 
 For every parameter draw, the random effects and the gaps in continuous covariates are sampled and
-the missing categories are summed over. Every choice (proposal, quadrature, number of samples) is
-made subject by subject from shared points, so no subject's result depends on the others.
+the missing categories are summed over. A subject has one proposal, or a mixture if Student-t errors
+give it modes that one would miss. Every choice (proposal, quadrature, number of samples) is made
+subject by subject from shared points, so no subject's result depends on the others.
 """
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from mcicjm.data import Cohort
 from mcicjm.design import Design, make_arrays
 from mcicjm.errors import ConvergenceWarning, DataError, ModelError, first_few
 from mcicjm.likelihood.evaluator import MOST_SPLITS, QUADRATURE_TOLERANCE
+from mcicjm.likelihood.mixtures import Mixtures
 from mcicjm.likelihood.proposals import (
     Points,
     Proposals,
@@ -25,6 +26,8 @@ from mcicjm.likelihood.proposals import (
     standard_points,
 )
 from mcicjm.likelihood.replicas import Block, Question, Replicas, fit_sites, locate_gaps
+from mcicjm.likelihood.rivals import Rivals
+from mcicjm.likelihood.samples import Samples
 
 LEAST_SAMPLES, LEAST_IN_ALL = 16, 2048  # per draw, and over all draws
 MOST_GROWTH = 64  # of a subject's samples per draw
@@ -32,58 +35,9 @@ MOST_GROWTH = 64  # of a subject's samples per draw
 # the number of samples, times a fraction of an SD. Samples are added to keep that ratio below:
 BIAS = 0.02
 PILOTS = (128, 256, 512, 512, 1024, 1024, 2048, 2048)
+PILOT_DRAWS = 8  # among which a mixture's pilot samples are dealt
 # What is held at once: subjects, rows and nodes in one graph, answers, and one subject's answers.
 BLOCK, GRAPH_ROWS, ANSWERS, MOST_ANSWERS = 2048, 400_000, 12_000_000, 60_000_000
-
-
-@dataclass(frozen=True)
-class Samples:
-    """Weighted samples for some subjects of a cohort.
-
-    Attributes
-    ----------
-    subjects
-        Their positions in the cohort.
-    weights
-        Shaped (subjects, draws, samples), summing to one within each draw. Where categories are
-        missing, the last axis runs over each sample's ``completions`` in turn.
-    answers
-        Those to the question, shaped (answers, subjects, draws, samples).
-    log_likelihood, error, ess
-        Shaped (subjects, draws): the marginal log-likelihood, its Monte Carlo standard error (as
-        for independent samples, so on the safe side), and the effective sample size.
-    """
-
-    subjects: np.ndarray
-    completions: int
-    weights: np.ndarray
-    answers: np.ndarray
-    log_likelihood: np.ndarray
-    error: np.ndarray
-    ess: np.ndarray
-
-    def by_draw(self, values: np.ndarray) -> np.ndarray:
-        """The mean within each draw, of values that end in the axes of ``weights``."""
-        return np.einsum("...nds,nds->...nd", values, self.weights)
-
-    def mean(self, values: np.ndarray) -> np.ndarray:
-        return self.by_draw(values).mean(axis=-1)
-
-    def quantiles(self, values: np.ndarray, levels: list[float]) -> np.ndarray:
-        """Those over all draws and samples, with the levels on a new first axis."""
-        count, draws, _ = self.weights.shape
-        weights = self.weights.reshape(count, -1) / draws
-        rows = np.arange(count)
-        result = np.empty((len(levels), *values.shape[:-2]))
-        for index in np.ndindex(values.shape[:-3]):
-            own = values[index].reshape(count, -1)
-            order = own.argsort(axis=1)
-            below = np.take_along_axis(weights, order, axis=1).cumsum(axis=1)
-            for k, level in enumerate(levels):
-                # The margin keeps rounding from deciding between equally weighted draws.
-                place = np.minimum((below < level - 1e-9).sum(axis=1), own.shape[1] - 1)
-                result[k, *index] = own[rows, order[rows, place]]
-        return result
 
 
 def sample_subjects(
@@ -121,8 +75,8 @@ def sample_subjects(
     for first in range(0, len(cohort), BLOCK):
         own = cohort.take(np.arange(first, min(first + BLOCK, len(cohort))))
         arrays = make_arrays(design, own)
-        sites = fit_sites(arrays, sampler.typical)
-        yield from sampler.sample(Block(arrays, first, sites, sampler.question, events))
+        sites, rivals = fit_sites(arrays, sampler.typical)
+        yield from sampler.sample(Block(arrays, first, sites, rivals, sampler.question, events))
     for ids, problem in [
         (sampler.uneven, "the random effects' weights stay uneven: see `ess`, and raise samples="),
         (sampler.rough, "the hazards change too fast to integrate well: check the time's scale"),
@@ -178,6 +132,7 @@ class _Sampler:
                 np.flatnonzero(self.completions == completions), self.least
             ):
                 self._built: Replicas | None = None
+                self.mixtures = Mixtures(self.seed, self.sobol, self.proposals.centre.shape[1])
                 yield from self._sample_chunk(subjects)
 
     def _answers(self, subjects: np.ndarray) -> np.ndarray:
@@ -217,13 +172,8 @@ class _Sampler:
 
     def _at_typical(self, replicas: Replicas, points: np.ndarray, answer: bool) -> np.ndarray:
         """The joint log density at the typical parameters, and then any answers."""
-        count, proposals = points.shape[1], self.proposals.take(replicas.subjects)
-        points = np.tile(points, max(replicas.copies // count, 1))
-        parts = [
-            replicas.run(self.typical, self.typical_chol, proposals.place(part), answer)
-            for part in np.split(points, points.shape[1] // replicas.copies, axis=1)
-        ]
-        return np.concatenate(parts, axis=2)[:, :, : count * replicas.completions]
+        samples = self.proposals.take(replicas.subjects).place(points)
+        return _run(replicas, self.typical, self.typical_chol, samples, answer)
 
     def _pilot(self, subjects: np.ndarray, points: Points) -> np.ndarray:
         """The log weights at the typical parameters, shaped (subjects, samples)."""
@@ -258,9 +208,44 @@ class _Sampler:
             if not more.any() or stage == len(PILOTS) - 1:
                 break
             active = active[more]
-            matched = self.proposals.take(active).matched(points, log_weights[more])
+            matched = self.proposals.take(active).matched(points.values, log_weights[more])
             self.proposals.put(active, matched)
         return efficiency[subjects]
+
+    def _pilot_mixtures(self, subjects: np.ndarray, samples: np.ndarray) -> np.ndarray:
+        """The joint log density under the tight sites, shaped (subjects, draws, samples).
+
+        The samples are dealt to a few draws, since a mode may matter under some of them only.
+        """
+        assert self.block.rivals is not None
+        replicas = self._replicas(subjects, samples.shape[2])
+        own = np.searchsorted(replicas.subjects, subjects)
+        padded = np.zeros((len(replicas.subjects), *samples.shape[1:]))
+        padded[own] = samples
+        count = min(PILOT_DRAWS, int(_power_of_two(len(self.draws))))
+        draws = ((np.arange(count) + 0.5) * len(self.draws) / count).astype(int)
+        replicas.whiten_by(self.block.rivals.sites)
+        parts = [
+            _run(replicas, self.draws[draw], self.chols[draw], part, answer=False)[0, own]
+            for draw, part in zip(draws, np.split(padded, count, axis=2), strict=True)
+        ]
+        replicas.whiten_by(self.block.sites)
+        shape = len(subjects), count, -1, replicas.completions
+        return np.logaddexp.reduce(_possible(np.hstack(parts)).reshape(shape), axis=3)
+
+    def _mix(self, subjects: np.ndarray, efficiency: np.ndarray, rivals: Rivals) -> None:
+        """Give a mixture to each subject who needs one, and write down its ``efficiency``."""
+        built, starts = self._built, self.block.arrays.case_starts
+        trials = {s: rivals.trial(s, self.proposals.alone(s)) for s in subjects if s in rivals}
+        for subject, found in self.mixtures.learn(trials, self._pilot_mixtures).items():
+            efficiency[subject], cases = found, slice(*starts[subject : subject + 2])
+            self.block.sites[cases] = rivals.sites[cases]
+            # The single proposal now only says where to check the quadrature.
+            single = self.proposals.alone(subject)
+            single.centre[0], single.factor[0] = self.mixtures[subject].overall()
+        if built and self.mixtures:
+            built.whiten_by(self.block.sites)
+        self._built = built
 
     def _refine(self, subjects: np.ndarray) -> None:
         """Halve each subject's panels until the 7- and 15-point rules agree."""
@@ -290,6 +275,8 @@ class _Sampler:
     def _needed(self, subjects: np.ndarray, efficiency: np.ndarray) -> np.ndarray:
         """Samples per draw that keep the bias small and the effective size at half the least."""
         wanted = np.maximum((1 / efficiency - 1) / BIAS, self.least / 2 / efficiency)
+        # Each of a mixture's components needs some samples in every draw.
+        wanted = np.maximum(wanted, 4 * self.least * np.isin(subjects, list(self.mixtures)))
         room = _power_of_two(MOST_ANSWERS / self._answers(subjects)) // 2
         most = np.maximum(np.minimum(self.least * MOST_GROWTH, room), self.least)
         return np.clip(_power_of_two(wanted), self.least, most)
@@ -298,7 +285,11 @@ class _Sampler:
         needed = np.full(len(self.ids), self.least)
         if self.sobol:
             self._replicas(subjects, self.least, len(self.draws))
-            needed[subjects] = self._needed(subjects, self._adapt(subjects))
+            efficiency = np.zeros(len(self.ids))
+            efficiency[subjects] = self._adapt(subjects)
+            if self.block.rivals:
+                self._mix(subjects, efficiency, self.block.rivals)
+            needed[subjects] = self._needed(subjects, efficiency[subjects])
         if self.block.arrays.design.hazards:
             self._refine(subjects)
         while len(subjects):
@@ -312,7 +303,7 @@ class _Sampler:
                 poor = done & (efficiency * count < self.least / 4)
                 self.uneven += list(self.ids[chunk[poor]])
                 if done.any():
-                    yield found if done.all() else _only(found, done)
+                    yield found if done.all() else found.only(done)
             subjects = subjects[needed[subjects] > count]
 
     def _weigh(self, subjects: np.ndarray, count: int) -> Samples:
@@ -326,12 +317,18 @@ class _Sampler:
         passes = draws * count // copies
         found = np.empty((1 + self.question.size, len(subjects), passes, copies * completions))
         blocks = np.stack(np.split(points.values, passes, axis=1))
-        shifts = (self.block.first + replicas.subjects) * (count // copies) if self.stagger else 0
+        shifts = (self.block.first + replicas.subjects) * (count // copies) * self.stagger
+        log_proposal = self.proposals.take(subjects).log_density(points)
+        mixed = np.isin(subjects, list(self.mixtures))
+        placed, log_proposal[mixed] = self.mixtures.propose(subjects[mixed], draws * count)
+        placed = placed.reshape(*placed.shape[:2], passes, copies)
+        rows = np.searchsorted(replicas.subjects, subjects[mixed])
         for k in range(passes):
-            draw, samples = k * copies // count, proposals.place(blocks[(k + shifts) % passes])
+            draw, turns = k * copies // count, (k + shifts) % passes
+            samples = proposals.place(blocks[turns if self.stagger else k])
+            samples[rows] = placed[np.arange(len(rows)), :, turns[rows]]
             found[:, :, k] = replicas.run(self.draws[draw], self.chols[draw], samples)[:, own]
         log_weights, answers = found[0], found[1:]
-        log_proposal = self.proposals.take(subjects).log_density(points)
         if self.stagger:
             for row, subject in zip(log_proposal, subjects, strict=True):
                 row[:] = np.roll(row, -(self.block.first + subject) * count)
@@ -358,17 +355,17 @@ class _Sampler:
         )
 
 
+def _run(
+    replicas: Replicas, parameters: np.ndarray, chol: np.ndarray, samples: np.ndarray, answer: bool
+) -> np.ndarray:
+    """``replicas.run`` for any power of two of samples."""
+    count = samples.shape[2]
+    samples = np.tile(samples, max(replicas.copies // count, 1))
+    parts = np.split(samples, samples.shape[2] // replicas.copies, axis=2)
+    found = np.concatenate([replicas.run(parameters, chol, part, answer) for part in parts], axis=2)
+    return found[:, :, : count * replicas.completions]
+
+
 def _possible(log_density: np.ndarray) -> np.ndarray:
     """Far out in the tails a hazard overflows, and the density that should be 0 is NaN."""
     return np.fmax(log_density, -np.inf)
-
-
-def _only(samples: Samples, chosen: np.ndarray) -> Samples:
-    rest = (samples.log_likelihood, samples.error, samples.ess)
-    return Samples(
-        samples.subjects[chosen],
-        samples.completions,
-        samples.weights[chosen],
-        samples.answers[:, chosen],
-        *(array[chosen] for array in rest),
-    )

@@ -20,6 +20,7 @@ from mcicjm.design.quadrature import Panels, Segments
 from mcicjm.likelihood import kernels
 from mcicjm.likelihood.evaluator import Evaluator
 from mcicjm.likelihood.proposals import LOG_ROOT_TWO_PI
+from mcicjm.likelihood.rivals import Rivals, has_rivals
 from mcicjm.likelihood.sites import Sites
 from mcicjm.spec import Gaussian
 
@@ -79,16 +80,16 @@ def locate_gaps(arrays: Arrays) -> tuple[dict[str, tuple[np.ndarray, np.ndarray]
     return found, sizes
 
 
-def fit_sites(arrays: Arrays, parameters: np.ndarray) -> np.ndarray:
-    """Each case's site, shaped (cases, effects, columns)."""
+def fit_sites(arrays: Arrays, parameters: np.ndarray) -> tuple[np.ndarray, Rivals | None]:
+    """Each case's site, shaped (cases, effects, columns), and any other modes to consider."""
     cases, size = len(arrays.table), len(arrays.design.effects)
     if not size:
-        return np.zeros((cases, 0, 0))
+        return np.zeros((cases, 0, 0)), None
     sites = Sites(Evaluator(arrays))
     # For exact normal readings the first round is already the last.
     exact = all(r.kind == "exact" and type(r.outcome.family) is Gaussian for r in arrays.rows)
     sites.update(parameters, 1 if exact else 10)
-    return sites.sites
+    return sites.sites, Rivals(sites, parameters) if has_rivals(sites) else None
 
 
 def cut_history(arrays: Arrays, cuts: np.ndarray, order: int) -> Arrays:
@@ -125,6 +126,7 @@ class Block:
     arrays: Arrays
     first: int
     sites: np.ndarray
+    rivals: Rivals | None
     question: Question
     events: bool
 
@@ -179,9 +181,9 @@ class Replicas:
         self.gaps, sizes = locate_gaps(arrays)
         self._size = size = len(base.design.effects)
         self.most_gaps = int(sizes.max()) - size
+        self._cases = base.case_starts[own] + np.arange(len(own)) % self.completions
         if size:
-            sites = block.sites[base.case_starts[own] + np.arange(len(own)) % self.completions]
-            self._sites = kernels.pack_sites(sites)
+            self.whiten_by(block.sites)
             self._fixed = self.evaluator.function([self.evaluator.graph.fixed])
         density = self.evaluator.density
         self._log_density = pt.add(density.of_readings(), *density.entry_survival())
@@ -200,6 +202,10 @@ class Replicas:
     def _functions(self) -> tuple[Callable[..., Any], Callable[..., np.ndarray]]:
         tensors, finish = self._block.question.ask(self)
         return self.evaluator.function([self._log_density, *tensors]), finish
+
+    def whiten_by(self, sites: np.ndarray) -> None:
+        """From now on, samples are in the coordinates of these sites of the block's cases."""
+        self._sites = kernels.pack_sites(sites[self._cases])
 
     @cached_property
     def _density_alone(self) -> Callable[..., Any]:

@@ -25,7 +25,7 @@ _POINTS, _WEIGHTS = np.polynomial.hermite_e.hermegauss(5)
 _WEIGHTS = _WEIGHTS / _WEIGHTS.sum()
 
 
-class _Messages:
+class Messages:
     """One predictor's rows, and the current quadratic of each: linear x - precision x**2 / 2.
 
     ``precision`` is raised above the density's own ``curvature`` where a step would overshoot.
@@ -35,11 +35,12 @@ class _Messages:
         self.rows, self.predictor, self._density = rows, predictor, density
         latent = any(predictor.latent_groups())
         self.basis = products(predictor.basis, rows.frame, fill=True) if latent else rows.basis
-        self.weighted = self.basis if rows.slot is None else self.basis * share[rows.slot]
+        self.share = np.ones(len(rows)) if rows.slot is None else share[rows.slot]
+        self.weighted = self.basis * self.share
         self.precision = self.curvature = self.linear = np.zeros(len(rows))
         self._rate = 1.0
 
-    def _predict(self, features: np.ndarray) -> np.ndarray:
+    def predict(self, features: np.ndarray) -> np.ndarray:
         return (features[self.predictor.rows][:, self.rows.frame.case] * self.basis).sum(axis=0)
 
     def refit(self, features: np.ndarray, spread: np.ndarray, *at: Any, noise: Any) -> None:
@@ -51,7 +52,7 @@ class _Messages:
             for j, b in enumerate(rows[: i + 1])
         )
         # Far from its peak a density such as Poisson's is nothing like a quadratic.
-        mean, reach = self._predict(features), self.rows.outcome.family.reach
+        mean, reach = self.predict(features), self.rows.outcome.family.reach
         sd = np.minimum(np.sqrt(np.maximum(variance, 0)), reach)
         trials = mean + self.rows.offset + sd * _POINTS[:, None]
         values = np.array([self._density(*at, trial, noise=noise)[0] for trial in trials])
@@ -70,14 +71,15 @@ class _Messages:
     def relaxed(self, features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The quadratic with the true curvature that has the same slope at these features."""
         excess = self.precision - self.curvature
-        return self.curvature, self.linear - excess * self._predict(features)
+        return self.curvature, self.linear - excess * self.predict(features)
 
 
 class Sites:
     """The sites of a cohort's cases. ``update`` improves them, and ``sites`` feeds ``pack_sites``.
 
     ``mean`` (effects, cases) and ``covariance`` (cases, effects, effects) describe the random
-    effects under the sites and their prior.
+    effects under the sites and their prior. ``quadratics`` are the precision and the linear term
+    of the rows of each of the ``messages``, and ``loadings`` turn effects into features.
     """
 
     def __init__(self, evaluator: Evaluator) -> None:
@@ -86,14 +88,14 @@ class Sites:
         self._before = evaluator.function([graph.fixed, graph.covariates])
         completions = np.diff(visit_starts(table))
         share = 1 / np.repeat(completions, completions)
-        self._messages = []
+        self.messages = []
         for rows, predictors, _ in evaluator.density.readings:
             for k, predictor in enumerate(rows.outcome.predictors):
                 if predictor.random and len(rows):
                     trial = pt.dvector()
                     varied = [trial if j == k else eta for j, eta in enumerate(predictors)]
                     density = evaluator.function([row_density(graph, rows, varied)], [trial])
-                    self._messages.append(_Messages(rows, predictor, share, density))
+                    self.messages.append(Messages(rows, predictor, share, density))
         size = len(self.design.effects)
         self.mean = np.zeros((size, len(table)))
 
@@ -107,25 +109,22 @@ class Sites:
                 weight = parameters[term.parameter] * covariates[term.covariate]
                 loadings[:, term.target, term.latent] += weight
         inverse = np.linalg.inv(self.design.covariance_factor(parameters))
-
-        def solve(quadratics: list[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
-            self._solve(quadratics, fixed, loadings, inverse.T @ inverse)
-            return fixed + (loadings @ self.mean.T[:, :, None])[:, :, 0].T
-
-        features = solve([(m.precision, m.linear) for m in self._messages])
+        self._fixed, self.loadings, self._prior = fixed, loadings, inverse.T @ inverse
+        features = self.solve([(m.precision, m.linear) for m in self.messages])
         for _ in range(rounds):
             spread = loadings @ self.covariance @ loadings.mT
-            for messages in self._messages:
+            for messages in self.messages:
                 messages.refit(features, spread, parameters, self.mean, noise=noise)
-            features = solve([(m.precision, m.linear) for m in self._messages])
-        solve([m.relaxed(features) for m in self._messages])
+            features = self.solve([(m.precision, m.linear) for m in self.messages])
+        self.solve([m.relaxed(features) for m in self.messages])
 
-    def _solve(
-        self, quadratics: list[Any], fixed: np.ndarray, loadings: np.ndarray, prior: np.ndarray
-    ) -> None:
+    def solve(self, quadratics: list[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
+        """Make the sites from these, at the last update's parameters. Gives the mean features."""
+        self.quadratics = quadratics
+        fixed, loadings, prior = self._fixed, self.loadings, self._prior
         cases, size = loadings.shape[:2]
         quadratic, linear = np.zeros((cases, size, size)), np.zeros((cases, size, 1))
-        for m, (own_precision, own_linear) in zip(self._messages, quadratics, strict=True):
+        for m, (own_precision, own_linear) in zip(self.messages, quadratics, strict=True):
             rows, starts = m.predictor.rows, m.rows.starts
             for i, a in enumerate(rows):
                 linear[:, a, 0] += kernels.ragged_sum.run(m.weighted[i] * own_linear, starts)[0]
@@ -138,3 +137,4 @@ class Sites:
         self.sites = np.concatenate([precision, cross, linear], axis=2)
         self.covariance = np.linalg.inv(precision + prior)
         self.mean = (self.covariance @ (linear - cross @ fixed.T[:, :, None]))[:, :, 0].T
+        return fixed + (loadings @ self.mean.T[:, :, None])[:, :, 0].T
