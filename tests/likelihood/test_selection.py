@@ -186,13 +186,16 @@ def test_the_kernel_on_hard_cases():
         np.tile(np.r_[np.full(7, 1 / 7), 0], (len(case), 1)),
         np.r_[0, blocks.cumsum()],
     )
-    found, _ = kernels.log_mean_survival.run(
-        np.vstack([logs[None], logs + slopes]),
-        weights,
-        np.arange(len(case)),
-        starts,
-        kernels.hermite_rules(),
-    )
+    values = np.vstack([logs[None], logs + slopes]).reshape(4, -1)
+
+    def run(cases):
+        own = np.where(np.isin(case, cases)[:, None], weights, 0).ravel()
+        *layout, lanes = kernels.pack_nodes(case.repeat(8), own, count)
+        return kernels.log_mean_survival.run(values, *layout, kernels.hermite_rules())[0][lanes]
+
+    found = run(np.arange(count))
+    # No case depends on those in the other lanes, and one with no time before entry gives 0.
+    assert_allclose(run(np.arange(0, count, 3)), found * (np.arange(count) % 3 == 0), atol=1e-13)
     axis = np.linspace(-9, 9, 61)
     grid = np.stack(np.meshgrid(axis, axis, axis)).reshape(3, -1)
     log_prior = special.log_softmax(-(grid**2).sum(axis=0) / 2)

@@ -119,10 +119,11 @@ def make_timeline(design: Design, table: Table, splits: np.ndarray, order: int) 
         for name in group:
             ends_in_it = np.asarray(cohort.status == name)[table.subject] & (name != hidden)
             nodes[name] = design.hazards[name].nodes(table, panels, ends_in_it & (exit == 0))
+    # Coarser panels do here, since a chance of survival is divided by its mean on the same ones.
     waited = Segments(np.arange(len(table)), np.minimum(design.clock.start, entry), entry)
     before_entry = {
         name: design.hazards[name].nodes(
-            table, shared_panels(design, [name], table, waited, splits, order)
+            table, shared_panels(design, [name], table, waited, splits, order, stretch=4.0)
         )
         for name in design.selecting_events()
         if (waited.upper > waited.lower).any()
@@ -137,13 +138,14 @@ def shared_panels(
     segments: Segments,
     splits: np.ndarray,
     order: int = 7,
+    stretch: float = 1.0,
 ) -> Panels:
-    """Panels on which the hazards of all these events are smooth."""
+    """Panels on which the hazards of all these events are smooth, ``stretch`` times as wide."""
     hazards = [design.hazards[name] for name in events]
     end = np.zeros(len(table))
     np.maximum.at(end, segments.case, segments.upper)
     breaks = [found for hazard in hazards for found in hazard.breaks(table, end)]
-    width = min(hazard.panel_width(design.clock.span) for hazard in hazards)
+    width = stretch * min(hazard.panel_width(design.clock.span) for hazard in hazards)
     warp = max(hazard.baseline.warp for hazard in hazards)
     per_node = sum(hazard.numbers_per_node() for hazard in hazards)
     return make_panels(segments, breaks, width, warp, splits, order, per_node)

@@ -15,7 +15,6 @@ from pytensor.tensor import TensorVariable as Tensor
 from scipy import special
 from scipy.stats import qmc
 
-from mcicjm.design.frames import starts_of
 from mcicjm.design.quadrature import BLOCK, MOST_BYTES
 from mcicjm.errors import ModelError
 from mcicjm.likelihood import kernels
@@ -72,15 +71,12 @@ def log_mean_survival(graph: Graph, root: Tensor) -> Tensor:
         terms = graph.data("probe_weights", np.log(weights)) - cumulative.reshape((copies, -1)).T
         starts = graph.data("case_probes", copies * np.arange(cases + 1))
         return kernels.ragged_logsumexp(terms.ravel(), starts)[0]
-    values = [hazard.log_hazard.reshape((copies, -1, BLOCK)) for hazard in hazards]
-    node_weights = np.vstack([n.panels.weights.reshape(-1, BLOCK) for n in nodes.values()])
-    return kernels.log_mean_survival(
-        pt.concatenate(values, axis=1),
-        graph.data("entry_weights", node_weights),
-        graph.data("entry_order", np.argsort(blocks, kind="stable")),
-        graph.data("entry_starts", starts_of(np.sort(blocks), cases)),
-        graph.data("hermite_rules", kernels.hermite_rules()),
-    )[0]
+    values = pt.concatenate([hazard.log_hazard.reshape((copies, -1)) for hazard in hazards], axis=1)
+    node_weights = np.concatenate([own.panels.weights.ravel() for own in nodes.values()])
+    packed = kernels.pack_nodes(blocks.repeat(BLOCK), node_weights, cases)
+    *layout, lanes = (graph.data(f"entry_layout{k}", array) for k, array in enumerate(packed))
+    rules = graph.data("hermite_rules", kernels.hermite_rules())
+    return kernels.log_mean_survival(values, *layout, rules)[0][lanes]
 
 
 def _given_covariates(graph: Graph, root: Tensor) -> tuple[Tensor, Tensor]:

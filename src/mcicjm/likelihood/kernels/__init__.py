@@ -14,7 +14,7 @@ from mcicjm.likelihood.kernels.hazards import (
 from mcicjm.likelihood.kernels.parameters import affine, covariance_root
 from mcicjm.likelihood.kernels.products import combine, ragged_dot, ragged_logsumexp, ragged_sum
 from mcicjm.likelihood.kernels.recursion import onset_step, two_state
-from mcicjm.likelihood.kernels.survival import hermite_rules, log_mean_survival
+from mcicjm.likelihood.kernels.survival import hermite_rules, log_mean_survival, pack_nodes
 from mcicjm.likelihood.kernels.whitening import pack_sites, whiten
 
 __all__ = [
@@ -27,6 +27,7 @@ __all__ = [
     "log_mean_survival",
     "node_sum",
     "onset_step",
+    "pack_nodes",
     "pack_sites",
     "ragged_dot",
     "ragged_logsumexp",
