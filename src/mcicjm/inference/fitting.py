@@ -25,6 +25,7 @@ from mcicjm.inference.draws import to_fit
 from mcicjm.inference.graph import Posterior
 from mcicjm.inference.nuts import Settings, Trace, run_nuts
 from mcicjm.inference.prefit import Prefit
+from mcicjm.inference.stand_ins import TOLERANCE, entry_terms
 from mcicjm.inference.startup import collector_paused
 from mcicjm.likelihood.evaluator import quadrature_error
 from mcicjm.log import logger
@@ -48,7 +49,11 @@ class _Clock(dict[str, float]):
 
 @collector_paused()
 def _prepare(
-    arrays: Arrays, plan: PriorPlan, extend: Callable[[pm.Model], Any] | None, clock: _Clock
+    arrays: Arrays,
+    plan: PriorPlan,
+    extend: Callable[[pm.Model], Any] | None,
+    clock: _Clock,
+    checked: bool = True,
 ) -> Prefit:
     with clock.timing("build"):
         posterior = Posterior(arrays, plan)
@@ -58,13 +63,13 @@ def _prepare(
     with clock.timing("compile"):
         prefit = Prefit(posterior)
     with clock.timing("prefit"):
-        prefit.run()
+        prefit.run(few=checked and extend is None)
     return prefit
 
 
 def build(arrays: Arrays, plan: PriorPlan) -> pm.Model:
     with threadpool_limits(1):
-        prefit = _prepare(arrays, plan, None, _Clock())
+        prefit = _prepare(arrays, plan, None, _Clock(), checked=False)
     prefit.set_initial_values()
     return prefit.posterior.model
 
@@ -170,4 +175,10 @@ def _quadrature_error(prefit: Prefit, trace: Trace) -> float:
     arrays = prefit.posterior.arrays
     if not arrays.design.hazards:
         return 0.0
-    return float(quadrature_error(arrays, [prefit.state(p) for p in _some_points(trace)]).max())
+    states = [prefit.state(point) for point in _some_points(trace)]
+    error = float(quadrature_error(arrays, states).max())
+    if (few := prefit.posterior.stand_ins) and len(few.subjects) < arrays.n_subjects:
+        # Twice the tolerance of their choice counts as much as the limit for one subject.
+        missed = few.error(entry_terms(arrays)([state[0] for state in states]))
+        error = max(error, MOST_QUADRATURE_ERROR * missed / (2 * TOLERANCE))
+    return error

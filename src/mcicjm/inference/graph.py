@@ -12,7 +12,9 @@ from mcicjm.design import Arrays
 from mcicjm.design.parameters import PriorPlan
 from mcicjm.fits.format import EFFECTS, dimension
 from mcicjm.inference import priors
-from mcicjm.likelihood import Density, Graph, kernels
+from mcicjm.inference.stand_ins import StandIns
+from mcicjm.likelihood import Density, Graph, kernels, selection
+from mcicjm.likelihood.graph import Store
 
 
 class Posterior:
@@ -30,6 +32,8 @@ class Posterior:
         The random effects, shaped (effects, cases).
     case_shares
         The posterior of each case within its subject, if some subjects have several.
+    stand_ins
+        The subjects who give the selection term's denominator, if only its sum is needed.
     """
 
     def __init__(self, arrays: Arrays, plan: PriorPlan) -> None:
@@ -47,7 +51,11 @@ class Posterior:
             if design.effects:
                 prior = self._add_effects(free)
             self.density = Density(self.graph, self.effects, self.root)
-            total, self.case_shares = self.density.total(prior)
+            whole = bool(arrays.timeline.before_entry) and not design.incomplete
+            self.stand_ins = StandIns.everyone(arrays) if whole else None
+            total, self.case_shares = self.density.total(prior, normalised=not whole)
+            if whole:
+                total -= self._entry_total(self.graph.data)
             pm.Potential("likelihood", total)
             self._name_results()
         self.own_names = set(self.model.named_vars)
@@ -105,17 +113,27 @@ class Posterior:
         """These tensors as functions of the sampler's unconstrained variables."""
         return self.model.replace_rvs_by_values(outputs)
 
+    def _entry_total(self, store: Store) -> Any:
+        assert self.stand_ins is not None
+
+        def own(name: str, value: np.ndarray) -> Any:
+            return store(f"stand_in_{name}", value)
+
+        graph = Graph(self.stand_ins.of(self.arrays), self.graph.parameters, {}, own, True)
+        weights = graph.data("weights", self.stand_ins.weights)
+        return (weights * selection.log_mean_survival(graph, self.root)).sum()
+
     def use_quadrature(self, arrays: Arrays) -> None:
         """Swap in the same cohort on other panels."""
-        found: dict[str, np.ndarray] = {}
-
-        def note(name: str, value: np.ndarray) -> Any:
-            found[name] = value
-            return self.graph.data(name, value)
-
-        graph = Graph(arrays, self.graph.parameters, self.noise, note, True)
-        Density(graph, self.effects, self.root).of_entry()
-        for name, value in found.items():
-            stored: Any = self.graph.data(name, value)
-            stored.set_value(value.astype(stored.dtype, copy=False), borrow=True)
         self.arrays = arrays
+        graph = Graph(arrays, self.graph.parameters, self.noise, self._replace, True)
+        Density(graph, self.effects, self.root).total(pt.zeros(1), normalised=not self.stand_ins)
+
+    def use_stand_ins(self, stand_ins: StandIns) -> None:
+        self.stand_ins = stand_ins
+        self._entry_total(self._replace)
+
+    def _replace(self, name: str, value: np.ndarray) -> Any:
+        stored: Any = self.graph.data(name, value)
+        stored.set_value(value.astype(stored.dtype, copy=False), borrow=True)
+        return stored

@@ -14,6 +14,7 @@ from mcicjm.errors import DataError, ModelError, first_few
 from mcicjm.inference.compiled import LogDensity
 from mcicjm.inference.graph import Posterior
 from mcicjm.inference.search import Search
+from mcicjm.inference.stand_ins import StandIns, choose_stand_ins
 from mcicjm.likelihood import Evaluator, Sites, interpret
 from mcicjm.likelihood.evaluator import refine
 
@@ -93,15 +94,18 @@ class Prefit:
         parameters, effects, *noise = self._state(*self.density.unpack(point))
         return parameters, effects, dict(zip(self.posterior.noise, noise, strict=True))
 
-    def run(self) -> None:
-        """Refit the subjects' sites and step the parameters, in turn, until neither changes."""
+    def run(self, few: bool = False) -> None:
+        """Refit the subjects' sites and step the parameters, in turn, until neither changes.
+
+        With ``few``, stand-ins take over the selection term, which the caller must then check.
+        """
         posterior, density, rng = self.posterior, self.density, np.random.default_rng(0)
         search = self._search = Search(density, self._start, self._free, self._sizes, rng)
         sites = Sites(Evaluator(posterior.arrays)) if posterior.arrays.design.effects else None
         for round in range(MOST_ROUNDS):
             if sites:
-                parameters, _, noise = self.state(search.centre())
-                sites.update(parameters, 2 if round else 6, noise)
+                vector, _, noise = self.state(search.centre())
+                sites.update(vector, 2 if round else 6, noise)
                 posterior.use_sites(sites.sites)
                 density.refresh()
             if not round:
@@ -110,12 +114,21 @@ class Prefit:
                 break
         search.decorrelate()
         self.refine([self.draw(rng, spread=1.0) for _ in range(4)])
+        if few and posterior.stand_ins:
+
+            def parameters() -> np.ndarray:
+                return self.state(self.draw(rng, spread=1.5))[0]
+
+            posterior.use_stand_ins(choose_stand_ins(posterior.arrays, parameters))
+            density.refresh()
 
     def refine(self, points: Sequence[np.ndarray]) -> None:
         """Make the quadrature accurate at these points of the sampler."""
         arrays = refine(self.posterior.arrays, [self.state(point) for point in points])
         if arrays is not self.posterior.arrays:
             self.posterior.use_quadrature(arrays)
+        if self.posterior.stand_ins:
+            self.posterior.use_stand_ins(StandIns.everyone(arrays))
         self.density.refresh()
 
     def draw(self, rng: np.random.Generator, spread: float) -> np.ndarray:

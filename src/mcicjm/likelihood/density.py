@@ -106,12 +106,14 @@ class Density:
         terms = self.entry_survival()
         return [*terms, -self.entry_mean()] if terms else []
 
-    def total(self, prior: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    def total(self, prior: Tensor | None, normalised: bool = True) -> tuple[Tensor, Tensor | None]:
         """The cohort's log density, with ``prior`` added to each case's.
 
-        Where subjects have several cases, the second result is the posterior of each.
+        Where subjects have several cases, the second result is the posterior of each. Unless it is
+        ``normalised``, the selection term lacks ``entry_mean``.
         """
-        arrays, extra = self.graph.arrays, [] if prior is None else [prior, *self.of_entry()]
+        entry = self.of_entry() if normalised else self.entry_survival()
+        arrays, extra = self.graph.arrays, [] if prior is None else [prior, *entry]
         if len(arrays.table) == arrays.n_subjects:
             rows = [part.log_density for part in self._separate]
             terms = [*rows, *self._by_case, *self.events.terms, *extra]
