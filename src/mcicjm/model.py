@@ -15,8 +15,8 @@ import xarray as xr
 
 from mcicjm.data import Cohort
 from mcicjm.design import Arrays, Design, make_arrays, plan_priors
+from mcicjm.design.assembly import parse_formulas
 from mcicjm.design.endpoints import guard
-from mcicjm.design.model import parse_formulas
 from mcicjm.design.outline import outline
 from mcicjm.design.parameters import PriorPlan, prior_frame
 from mcicjm.design.separation import warn_of_separation

@@ -85,6 +85,7 @@ class HazardPriors:
         design, hazard, name = self.design, self.hazard, self.hazard.name
         cohort, hidden = self.arrays.table.cohort, name == design.model.hidden
         exposure = exposure_to(name, False, cohort, design.clock)
+        hazard.baseline.require_suited(exposure)
         if hazard.baseline.smooth and not hidden:
             refuse_coarse_times(name, exposure)
         events = count_events(self.arrays, name)

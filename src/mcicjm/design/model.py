@@ -14,22 +14,22 @@ import numpy as np
 from mcicjm.data import Cohort
 from mcicjm.data.cohort import require_cohort
 from mcicjm.design import missing
+from mcicjm.design.assembly import covariate_outcome, marker_outcomes, parse_formulas
 from mcicjm.design.entry import settle_entry
 from mcicjm.design.exams import align, refuse_intervals_as_exact
 from mcicjm.design.exposure import exposure_to
 from mcicjm.design.factors import Factor
 from mcicjm.design.formulas import Column, Formula
-from mcicjm.design.frames import Clock, Kind, Table, label
+from mcicjm.design.frames import Clock, Kind, Table
 from mcicjm.design.hazards import Hazard, check_references
 from mcicjm.design.origins import recentring
 from mcicjm.design.outcomes import Outcome
 from mcicjm.design.parameters import ONE
-from mcicjm.design.predictors import Catalogue, Loading, Predictor, Term, term_table
+from mcicjm.design.predictors import Catalogue, Predictor, Term, term_table
 from mcicjm.design.responses import Response
-from mcicjm.errors import ModelError, Problems, suggest
+from mcicjm.errors import ModelError, Problems
 from mcicjm.spec import (
     Description,
-    Gaussian,
     HiddenEvent,
     Prior,
     Shared,
@@ -38,7 +38,6 @@ from mcicjm.spec import (
     to_plain,
 )
 from mcicjm.spec.description import RANDOM
-from mcicjm.spec.families import Categorical
 
 MOST_EFFECTS = 40
 FORMAT_VERSION = 2  # of a saved fit; from_json also reads the earlier ones
@@ -91,14 +90,10 @@ class Design:
         with problems.collect():
             cohort = align(model, cohort)
         with problems.collect():
+            memory = {"time_name": cohort.time_name, "id_name": cohort.id_name, "unit": cohort.unit}
             start, end = Clock.of(cohort)
-            names = {
-                "time_name": cohort.time_name,
-                "id_name": cohort.id_name,
-                "format": FORMAT_VERSION,
-            }
             design = cls(
-                model, {**names, "unit": cohort.unit, "start": start, "horizon": end} | kept
+                model, memory | {"format": FORMAT_VERSION, "start": start, "horizon": end} | kept
             )
             design._learn(design.table(cohort))
         problems.raise_any()
@@ -231,8 +226,8 @@ class Design:
         read_at = {name: cohort.visit_time[rows] for name, rows in observed.items() if rows.any()}
         memory.setdefault("read_between", {n: (t.min(), t.max()) for n, t in read_at.items()})
         for name, event in model.events.items():
+            exposure = exposure_to(name, name == model.hidden, cohort, self.clock)
             with problems.collect():
-                exposure = exposure_to(name, name == model.hidden, cohort, self.clock)
                 baselines[name] = baselines.get(name) or event.baseline.learn(exposure)
         for (scope, _), factor in self._factors.items():
             with problems.collect():
@@ -295,8 +290,11 @@ class Design:
     def _build(self) -> None:
         catalogue = self.catalogue = Catalogue()
         self.layout, self.effects = catalogue.layout, catalogue.effects
-        self.markers = self._build_markers()
-        self.covariates = {item.name: self._build_covariate(item) for item in self.incomplete}
+        self.markers = marker_outcomes(self, self._memory["families"])
+        self.covariates = {
+            item.name: covariate_outcome(self, item, self._covariate_formulas[item.name])
+            for item in self.incomplete
+        }
         for outcome in self.outcomes():
             for term, value in outcome.family.parameters(1.0).items():
                 self.layout.add_scalar(outcome.name, term, value)
@@ -315,49 +313,6 @@ class Design:
         for term, value in self.accuracy().items():
             self.layout.add_scalar(str(self.model.hidden), term, value)
         self._build_random()
-
-    def _build_markers(self) -> dict[str, Outcome]:
-        columns = {name: formula.columns() for name, formula in self.random.items()}
-        blocks = self.model.blocks()
-        bases = {name: self.recentring(own) for name, own in columns.items()}
-        effects = {
-            name: self.catalogue.add_effects(name, [c.name for c in own], blocks[name], bases[name])
-            for name, own in columns.items()
-        }
-        markers = {}
-        for name, marker in self.model.markers.items():
-            lender = marker.random.marker if isinstance(marker.random, Shared) else name
-            formula, random = self.fixed[name], columns[lender]
-            loadings = [
-                Loading(
-                    column.name, effect, [(c, w) for c, w in zip(random, weights, strict=True) if w]
-                )
-                for column, effect, weights in zip(
-                    random, effects[lender], bases[lender].T, strict=True
-                )
-            ]
-            own: Any = (random, effects[name]) if lender == name else ((), (), loadings)
-            predictor = Predictor(name, self.catalogue, formula.columns(), *own)
-            if not predictor.basis or (lender != name and not predictor.random):
-                raise ModelError(
-                    f"The marker {name!r} has no terms, or none to borrow. Give it one."
-                )
-            offsets = [f for f in formula.data_factors() if f.code in formula.offsets]
-            family = self._memory["families"][name]
-            markers[name] = Outcome(name, family, [predictor], offsets, self.responses[name])
-        return markers
-
-    def _build_covariate(self, item: missing.Incomplete) -> Outcome:
-        fixed, random = (formula.columns() for formula in self._covariate_formulas[item.name])
-        owner = f"p({item.name})".replace("/", " per ")
-        names = [f"{owner[:-1]}={label(level)})".replace("/", " or ") for level in item.levels[1:]]
-        loadings, terms, predictors = [], [column.name for column in random], []
-        if self.format > 1:
-            loadings = missing.loadings(item, [m.predictors[0] for m in self.markers.values()])
-        for name in names or [owner]:
-            effects = self.catalogue.add_effects(name, terms, owner, self.recentring(random))
-            predictors.append(Predictor(name, self.catalogue, fixed, random, effects, loadings))
-        return Outcome(owner, Categorical() if item.levels else Gaussian(), predictors)
 
     def _build_random(self) -> None:
         """Add the SDs, and then the parameters that are functions of others."""
@@ -432,33 +387,3 @@ class Design:
             terms += [term for predictor in self.predictors() for term in predictor.random_terms]
             terms += [Term(size + k, ONE, 0, k) for k in range(len(self.effects))]
         return term_table(terms, size + len(self.effects) * random)
-
-
-def parse_formulas(model: Description) -> tuple[dict[str, Formula], ...]:
-    """The markers' fixed and random formulas, and the events'. Needs no data."""
-    found: tuple[dict[str, Formula], ...] = ({}, {}, {})
-    problems = Problems()
-    for name, marker in model.markers.items():
-        with problems.collect():
-            found[0][name] = Formula(marker.formula, name, response=True)
-        if isinstance(marker.random, str):
-            with problems.collect():
-                found[1][name] = Formula(marker.random, name)
-    for name, event in model.events.items():
-        with problems.collect():
-            found[2][name] = Formula(event.formula, name, hazard=True)
-    for name, own in () if isinstance(model.missing, str) else model.missing.items():
-        for text in (own.formula, own.random):
-            with problems.collect():
-                Formula(text, name)
-    problems.raise_any()
-    columns = [
-        name for f in found[0].values() if f.response for name in f.response.expression.variables
-    ]
-    for name, rule in model.endpoints.items():
-        if rule.marker not in columns:
-            raise ModelError(
-                f"The endpoint {name!r} is a rule on the column {rule.marker!r}, which is not the "
-                f"response of any marker. {suggest(rule.marker, columns)}"
-            )
-    return found

@@ -85,6 +85,9 @@ class Baseline(Spec):
         """This baseline, with what it leaves to the data filled in."""
         return self
 
+    def require_suited(self, exposure: Exposure) -> None:
+        """Raise a ModelError if it cannot be fitted to such follow-up."""
+
     def names(self) -> list[str]:
         """The names of its weights."""
         raise NotImplementedError
@@ -139,14 +142,13 @@ class Weibull(Baseline):
     warp = 3
     smooth = True
 
-    def learn(self, exposure: Exposure) -> Baseline:
+    def require_suited(self, exposure: Exposure) -> None:
         if exposure.start > 30 * (exposure.end - exposure.start):
             raise ModelError(
                 f"A Weibull hazard is a power of the time itself, which hardly changes from "
                 f"{exposure.start:g} to {exposure.end:g}. Use the default baseline, or count all "
                 "times from when the risk begins."
             )
-        return self
 
     def names(self) -> list[str]:
         return ["log_rate", "shape"]

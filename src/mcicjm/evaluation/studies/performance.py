@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from mcicjm.data.times import DAYS_IN
-from mcicjm.design.model import parse_formulas
+from mcicjm.design.assembly import parse_formulas
 from mcicjm.errors import ModelError
 from mcicjm.evaluation.studies.folders import REMEDY, Folder
 from mcicjm.fits.storage import reading
