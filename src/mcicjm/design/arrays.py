@@ -16,7 +16,7 @@ from mcicjm.design.frames import Table, starts_of
 from mcicjm.design.hazards import Nodes
 from mcicjm.design.model import Design
 from mcicjm.design.outcomes import Rows
-from mcicjm.design.quadrature import Panels, Segments, make_panels
+from mcicjm.design.quadrature import Panels, Segments, baseline_breaks, make_panels
 from mcicjm.errors import Problems
 
 
@@ -145,6 +145,7 @@ def shared_panels(
     end = np.zeros(len(table))
     np.maximum.at(end, segments.case, segments.upper)
     breaks = [found for hazard in hazards for found in hazard.breaks(table, end)]
+    breaks += [cut for h in hazards for cut in baseline_breaks(h.baseline, segments, stretch)]
     width = stretch * min(hazard.panel_width(design.clock.span) for hazard in hazards)
     warp = max(hazard.baseline.warp for hazard in hazards)
     per_node = sum(hazard.numbers_per_node() for hazard in hazards)

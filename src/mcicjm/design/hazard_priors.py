@@ -20,11 +20,11 @@ from mcicjm.design.links import TRANSFORMS, Link, Reference
 from mcicjm.design.parameters import PriorPlan, Source, Wiggles
 from mcicjm.design.spreads import RoughFit, covariance, is_ordinary, ordinary_rows, unique_spread
 from mcicjm.errors import DataError, ModelError
-from mcicjm.spec import Prior, Unknown
+from mcicjm.spec import Unknown
+from mcicjm.spec.axes import SMOOTHING
 from mcicjm.spec.baselines import Structure
 
 HAZARD_WIDTH = 2.5  # prior SD of a log hazard ratio per SD of the term
-SMOOTHING = Prior("Gamma", alpha=2.0, beta=8.0)
 AT_AVERAGE, AT_START = "at average covariates", "at the earliest entry"
 _TIMES, _CASES = 400, 16  # on which the average subject's terms are followed
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from mcicjm.design import default_priors as defaults
-from mcicjm.design.hazard_priors import HAZARD_WIDTH, SMOOTHING
+from mcicjm.design.hazard_priors import HAZARD_WIDTH
 from mcicjm.spec import Description, HiddenEvent, PSpline, Shared, Unknown
+from mcicjm.spec.axes import SMOOTHING
 from mcicjm.spec.baselines import LEVEL_SCALE
 
 

@@ -12,6 +12,7 @@ from numpy.polynomial import legendre
 from mcicjm.design.frames import ordered_key, ranks_of
 from mcicjm.design.links import Breaks
 from mcicjm.errors import ModelError
+from mcicjm.spec import Baseline
 
 BLOCK = 8
 MOST_BYTES = 8e9
@@ -67,6 +68,18 @@ class Panels:
     weights: np.ndarray
     starts: np.ndarray
     reach: np.ndarray
+
+
+def baseline_breaks(baseline: Baseline, segments: Segments, stretch: float = 1.0) -> Breaks:
+    """Cuts that divide each segment evenly on the baseline's own axis, if it has one."""
+    if (found := baseline.panel_axis()) is None:
+        return []
+    axis, width = found
+    low, high = axis.share(segments.lower), axis.share(segments.upper)
+    counts = np.maximum(np.ceil((high - low) / (stretch * width) - 1e-9), 1).astype(int)
+    segment, rank = ranks_of(counts - 1)
+    shares = low[segment] + (high - low)[segment] * (rank + 1) / counts[segment]
+    return [(segments.case[segment], axis.time(shares))]
 
 
 def make_panels(

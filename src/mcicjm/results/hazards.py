@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from mcicjm.design import Design, make_arrays
 from mcicjm.design.hazards import Hazard
-from mcicjm.design.quadrature import BLOCK, Segments, make_panels
+from mcicjm.design.quadrature import BLOCK, Segments, baseline_breaks, make_panels
 from mcicjm.errors import ModelError
 from mcicjm.fits import design_of
 from mcicjm.results.curves import check_size, choose, curve_table, curve_times, profile_keys
@@ -142,6 +142,7 @@ def _of_strata(
         return np.exp(baseline.log_hazard(times, weights)).reshape(len(vectors), -1)
     segments = _segments(start, times, 1, cumulative, baseline.warp > 1)
     breaks = [(np.zeros(1), np.array([jump])) for jump in baseline.jumps()]
+    breaks += baseline_breaks(baseline, segments)
     width = baseline.panel_width()
     panels = make_panels(segments, breaks, width, baseline.warp, np.zeros(1, int), _ORDER)
     nodes = np.where(panels.weights > 0, panels.time, 1.0)

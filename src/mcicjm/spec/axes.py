@@ -8,8 +8,11 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
+from mcicjm.spec.priors import Prior
+
 type Focus = tuple[float, float]
 
+SMOOTHING = Prior("Gamma", alpha=2.0, beta=4.0)  # the SD of a P-spline's bends
 _BINS_PER_KNOT, _MOST_DF = 8, 20
 _FEWEST_EVENTS = 10
 
@@ -37,6 +40,10 @@ class Axis(NamedTuple):
         low, high = self._warp(self.start), self._warp(self.end)
         warped = low + share * (high - low)
         return self.focus[0] + self.focus[1] * np.sinh(warped) if self.focus else warped
+
+    def doublings(self) -> float:
+        """Roughly how many times the distance from the focus doubles along it."""
+        return float(self._warp(self.end) - self._warp(self.start)) / np.log(2)
 
 
 @dataclass(frozen=True)
@@ -107,10 +114,10 @@ def line_and_wiggles(df: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def choose_focus(exposure: Exposure, start: float, df: int) -> Focus | None:
-    """The focus under which a P-spline of the crude hazard is most probable, if it beats none.
+    """The focus under which a P-spline of the crude hazard is most probable. None is even knots.
 
-    Half of the prior probability is on even knots, a quarter on a focus at the start, and a quarter
-    on one anywhere else. So a gentle hazard keeps even knots, and tends to a Gompertz curve.
+    Hazards mostly change fastest at first, so a wide focus at the start is favoured a little. It
+    takes clear evidence to make that narrow, and more to put it elsewhere.
     """
     if len(exposure.by) < _FEWEST_EVENTS or not (exposure.exit > exposure.entry).any():
         return None
@@ -119,16 +126,11 @@ def choose_focus(exposure: Exposure, start: float, df: int) -> Focus | None:
         *np.quantile((exposure.after + exposure.by) / 2, np.arange(1, 20) / 20),
         exposure.end,
     ]
-    families: list[list[Focus | None]] = [
-        [None],
-        [(start, span / 2**k) for k in range(1, 12)],
-        [(float(centre), span / 2**k) for centre in centres for k in (3, 5, 7)],
-    ]
-    chances = [1 / 2, 1 / 4, 1 / 4]
-    log_prior = np.concatenate(
-        [np.full(len(own), np.log(p / len(own))) for own, p in zip(families, chances, strict=True)]
-    )
-    axes = [Axis(start, exposure.end, focus) for own in families for focus in own]
+    log_odds: dict[Focus | None, float] = {None: -1.0}
+    log_odds |= {(float(at), span / 2**k): -6.0 for at in centres for k in (3, 5, 7)}
+    log_odds |= {(start, span / 2**k): -min(abs(k - 2), 3) for k in range(1, 12)}
+    axes = [Axis(start, exposure.end, focus) for focus in log_odds]
+    log_prior = np.array(list(log_odds.values()), float)
     shares = np.linspace(0, 1, _BINS_PER_KNOT * (df - 3) + 1)
     edges = np.array([axis.time(shares) for axis in axes])
     # Knots closer than the recorded times would fit the rounding.
@@ -143,7 +145,7 @@ def _log_evidence(counts: np.ndarray, times: np.ndarray, basis: np.ndarray) -> n
     """For each row of binned events and times at risk, by Laplace's method on a Poisson model."""
     line, wiggles = line_and_wiggles(basis.shape[1])
     line = line @ [[3.0, -2.5], [0.0, 5.0]]
-    smoothing = np.array([0.05, 0.1, 0.2, 0.4, 0.8, 1.6])
+    smoothing = np.array([0.1, 0.2, 0.4, 0.8, 1.6, 3.2])
     columns = np.array([basis @ np.c_[line, sd * wiggles] for sd in smoothing])
     counts = np.where(times > 0, counts, 0)[:, None]
     expected = (times * counts.sum(axis=2) / times.sum(axis=1, keepdims=True)).clip(0)[:, None]
@@ -159,5 +161,7 @@ def _log_evidence(counts: np.ndarray, times: np.ndarray, basis: np.ndarray) -> n
         rise = np.einsum("sbk,ask->asb", columns, step).max(axis=2, keepdims=True)
         weights += step / np.maximum(rise / 2, 1)
     fit = (counts * eta - mean).sum(axis=2) - (weights**2).sum(axis=2) / 2
-    prior = 2 * np.log(smoothing) - 8 * smoothing
+    prior = (
+        SMOOTHING.parameters["alpha"] * np.log(smoothing) - SMOOTHING.parameters["beta"] * smoothing
+    )
     return special.logsumexp(fit - np.linalg.slogdet(curvature)[1] / 2 + prior, axis=1)

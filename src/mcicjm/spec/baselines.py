@@ -105,8 +105,12 @@ class Baseline(Spec):
         raise NotImplementedError
 
     def jumps(self) -> Sequence[float]:
-        """The times at which quadrature panels must end."""
+        """The times at which it jumps or has a corner."""
         return ()
+
+    def panel_axis(self) -> tuple[Axis, float] | None:
+        """If it changes faster at some times: an axis, and the share of it for one panel."""
+        return None
 
     def panel_width(self) -> float:
         """The longest stretch that one quadrature panel can follow."""
@@ -290,9 +294,12 @@ class PSpline(Baseline):
         return spline_basis(self.df, self.axis.share(time))
 
     def jumps(self) -> Sequence[float]:
-        axis = self.axis
-        inner = axis.time(np.arange(2, self.df - 3, 2) / (self.df - 3)) if self.focus else ()
-        return [*[axis.start] * (axis.start > 0), *inner, axis.end]
+        return [*[self.axis.start] * (self.axis.start > 0), self.axis.end]
+
+    def panel_axis(self) -> tuple[Axis, float] | None:
+        if not self.focus:
+            return None
+        return self.axis, min(2.5 / (self.df - 3), 2 / self.axis.doublings())
 
     def panel_width(self) -> float:
         span = self.axis.end - self.axis.start
