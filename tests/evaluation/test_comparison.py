@@ -341,9 +341,8 @@ def test_other_versions_of_an_event_are_refused():
     cohort = jm.Cohort(subjects, None, exams)
 
     def fit(event):
-        return scattered(
-            jm.JointModel(events={"onset": event}), {("onset", "log_rate"): -1}, cohort
-        )
+        own = cohort if isinstance(event, jm.HiddenEvent) else cohort.without_exams()
+        return scattered(jm.JointModel(events={"onset": event}), {("onset", "log_rate"): -1}, own)
 
     hidden = jm.HiddenEvent("1", jm.Exponential(), sensitivity=0.8, after_positive="stop")
     for other in [

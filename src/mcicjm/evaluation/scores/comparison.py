@@ -18,10 +18,10 @@ from mcicjm.evaluation.scores.outcomes import (
     Part,
     require_same_outcomes,
     scored_outcomes,
-    time_scale,
 )
 from mcicjm.fits import design_of
 from mcicjm.fits.totals import require_fitted
+from mcicjm.prediction.landmarks import time_scale
 
 if TYPE_CHECKING:
     from arviz_stats.utils import ELPDData

@@ -14,10 +14,10 @@ from mcicjm.design import Design
 from mcicjm.design.frames import Table
 from mcicjm.design.responses import Response
 from mcicjm.errors import DataError, ModelError
-from mcicjm.evaluation.scores.outcomes import Part, Scored, scored_outcomes, time_scale
+from mcicjm.evaluation.scores.outcomes import Part, Scored, scored_outcomes
 from mcicjm.fits import design_of
 from mcicjm.fits.format import SUBJECTS, id_coordinate
-from mcicjm.prediction.landmarks import Sampling
+from mcicjm.prediction.landmarks import Sampling, time_scale
 from mcicjm.results.draws import spread_evenly
 from mcicjm.spec import Family
 

@@ -10,7 +10,6 @@ from typing import Literal
 import numpy as np
 
 from mcicjm.data import Cohort
-from mcicjm.data.times import DAYS_IN
 from mcicjm.design import Design
 from mcicjm.design.frames import Table
 from mcicjm.design.outcomes import Outcome
@@ -44,11 +43,6 @@ class Scored:
     def matches(self, other: Scored) -> bool:
         alike = self.kind == other.kind and self.values.shape == other.values.shape
         return alike and np.allclose(self.values, other.values, rtol=1e-9, atol=0)
-
-
-def time_scale(design: Design, cohort: Cohort) -> float:
-    """The fit's units of time in one of the cohort's."""
-    return DAYS_IN[cohort.unit] / DAYS_IN[design.unit] if cohort.unit and design.unit else 1.0
 
 
 def scored_outcomes(design: Design, fitted: Cohort, scale: float, part: str) -> list[Scored]:

@@ -17,11 +17,10 @@ from mcicjm.design import Design
 from mcicjm.design.frames import ranks_of
 from mcicjm.errors import DataError, ModelError, first_few, suggest
 from mcicjm.evaluation.scores.marginal import integrate, require_outcomes
-from mcicjm.evaluation.scores.outcomes import time_scale
 from mcicjm.fits import design_of
 from mcicjm.prediction import predict_crossing
 from mcicjm.prediction.exams import exam_accuracy, require_hidden
-from mcicjm.prediction.landmarks import ASSUMED, AT_RISK, Landmarks, Sampling
+from mcicjm.prediction.landmarks import ASSUMED, AT_RISK, Landmarks, Sampling, time_scale
 from mcicjm.prediction.risk import at_times, risk_question
 from mcicjm.spec import By
 

@@ -96,6 +96,28 @@ def _fit_without(
     return idata.drop_nodes(SUBJECTS, errors="ignore")
 
 
+def _require_scorable(model: JointModel, cohort: Cohort, label: str, left_out: np.ndarray) -> None:
+    """Refuse, before any fit, subjects that a fit of the others could not score."""
+    rest = cohort.take(np.delete(np.arange(len(cohort)), left_out))
+    with warnings.catch_warnings(action="ignore"):  # the fit and the scores give their own
+        try:
+            design, _ = Design.learn(model, rest)
+        except InputError as error:
+            raise type(error)(*(f"Without {label}: {p}" for p in error.problems)) from None
+        table = design.table(design.conform(cohort.take(left_out))).cases()
+    for factor in design.factors():
+        try:
+            if factor.is_category and factor.per_case:
+                factor.codes(table)
+        except DataError:
+            raise DataError(
+                f"A fit without {label} could not score it: it has a level of {factor.code!r} "
+                "that no other subject has. If the folds are those levels, as with strata(centre) "
+                'and folds="centre", drop the term to judge the model at a new centre, or give '
+                "folds a number to judge it at these centres. A rare level can join another."
+            ) from None
+
+
 def _refit(
     model: JointModel,
     cohort: Cohort,
@@ -106,6 +128,8 @@ def _refit(
     fit_options: dict[str, Any],
 ) -> list[xr.DataTree]:
     check_fit_options(model, fit_options)
+    for label, own in left_out.items():
+        _require_scorable(model, cohort, label, own)
     items = [(label, own, whole_seed(rng)) for label, own in left_out.items()]
     task = functools.partial(_fit_without, model, cohort)
     counted = "refits" if progress else None
