@@ -1,8 +1,11 @@
+import dataclasses
+import json
 from pathlib import Path
 
 import numpy as np
 import pytest
 import xarray as xr
+from fits import by_age
 
 import mcicjm as jm
 from mcicjm.fits import design_of, make_fit, parameter_draws
@@ -148,3 +151,27 @@ def test_edited_files(fit, tmp_path, capsys, attribute, edit, message):
     with pytest.raises(jm.ModelError, match=message):
         jm.load(path)
     assert not capsys.readouterr().out
+
+
+def test_a_fit_of_format_1_with_delayed_entry_keeps_its_knots_and_assumptions(tmp_path):
+    """It has a spline of age from 0, average(), shared effects and a missing covariate."""
+    jm.save(jm.load(Path(__file__).with_name("format1_by_age.nc")), tmp_path / "again.nc")
+    expected = json.loads(Path(__file__).with_name("format1_by_age.json").read_text())
+    for name, found in by_age.answers(jm.load(tmp_path / "again.nc")).items():
+        np.testing.assert_allclose(found, expected[name], rtol=1e-8, err_msg=name)
+
+
+def test_values_from_a_fit_keep_its_knots_on_another_cohort(cohort):
+    model = dataclasses.replace(MODEL, events={"décès": jm.Event("center(age) + value(bili)")})
+    values = {key: value for key, value in VALUES.items() if key[0] != "décès"}
+    values |= {("décès", "center(age)"): 0.04, ("décès", "value(bili)"): 1.2}
+    fit = model.at(values | {("décès", "log_baseline"): np.cos(np.arange(12)) - 4}, cohort)
+    means, other = jm.summary(fit, baseline=True)["mean"], cohort.take(range(100, 200)).until(5)
+
+    def risks(fit):
+        return jm.predict_risk(fit, cohort.select([2]), landmark=2, times=[4, 9]).risk
+
+    for again in (model.at(means, other), model.at(dict(means), other.in_unit("days"), knots=fit)):
+        np.testing.assert_allclose(risks(again), risks(fit), rtol=1e-12)
+    with pytest.raises(jm.ModelError, match="give that as knots="):
+        model.at(dict(means), other)

@@ -66,8 +66,8 @@ def test_files_of_other_kinds(content, tmp_path):
 
 def test_a_newer_format_is_named_whatever_else_it_changed(tmp_path):
     newer = fit().copy()
-    newer["posterior"].attrs = {FORMAT: 2}
-    with pytest.raises(jm.ModelError, match=r"format 2.*Upgrade to mcicjm 9\.0"):
+    newer["posterior"].attrs = {FORMAT: 3}
+    with pytest.raises(jm.ModelError, match=r"format 3.*Upgrade to mcicjm 9\.0"):
         jm.load(with_attribute(tmp_path, "mcicjm_version", "9.0", newer))
 
 

@@ -6,11 +6,13 @@ import numpy as np
 import pandas as pd
 import pytensor.tensor as pt
 import pytest
+import study_designs as designs
 from likelihood.oracles import Point
 from numpy.testing import assert_allclose
 from scipy import special, stats
 
 import mcicjm as jm
+from mcicjm.inference import stand_ins
 from mcicjm.likelihood import kernels
 
 FLAT, START = jm.Exponential(), 60.0
@@ -208,3 +210,57 @@ def test_the_kernel_on_hard_cases():
         for own in map(slice, starts[:-1], starts[1:])
     ]
     assert_allclose(found, expected, atol=1e-4)
+
+
+def test_simulated_entrants_are_survivors():
+    model = jm.JointModel(MARKER, {"death": jm.Event("value(y)", FLAT)})
+    fit = model.at(VALUES | {("death", "value(y)"): 1.5}, COHORT)
+    subjects = pd.DataFrame({"entry": np.repeat([START, START + 9], 3000)})
+    options = {"visits": [], "censoring": START + 10, "entry_time": "entry", "random_seed": 1}
+    truth = jm.simulate(fit, subjects, **options).truth[["y:Intercept", "y:time"]].to_numpy()
+    for own, entry in zip(
+        np.split(np.linalg.solve(SHIFT, truth.T), 2, axis=1), (0, 9), strict=True
+    ):
+        weights = PRIOR * np.exp(
+            -cumulative(lambda m: np.log(0.06) + 1.5 * m, START, START + entry)
+        )
+        sd = np.sqrt(np.diag(np.cov(EFFECTS, aweights=weights, ddof=0)))
+        gap = own.mean(axis=1) - np.average(EFFECTS, axis=1, weights=weights)
+        assert (np.abs(gap) < 3.5 * sd / 3000**0.5).all()
+        assert_allclose(own.std(axis=1), sd, rtol=0.05)
+
+
+def test_a_covariate_informs_the_effects_when_observed_and_not_when_set():
+    model = jm.JointModel(MARKER, {"death": jm.Event("c + value(y)", FLAT)}, missing="model")
+    values = {("death", "value(y)"): 0.9, ("death", "c"): 0, ("p(c)", "Intercept"): 0}
+    values |= {("p(c)", "sigma"): 0.5, ("p(c)", "loading[y:Intercept]"): 1.0}
+    fit = model.at(VALUES | values, COHORT)
+    risk = 1 - np.exp(-cumulative(lambda m: np.log(0.06) + 0.9 * m, START, START + 5))
+    given = PRIOR * stats.norm.pdf(1.5, EFFECTS[0], 0.5)
+    patients = pd.DataFrame({"id": range(2000), "entry": START, "c": 1.5})
+    patient = jm.Cohort(patients[:1], entry_time="entry")
+    found = jm.predict_risk(fit, patient, times=START + 5).risk.item()
+    assert found == pytest.approx(np.average(risk, weights=given), abs=3e-3)
+    found = jm.cumulative_incidence(fit, {"c": 1.5}, [START + 5]).risk.item()
+    assert found == pytest.approx(PRIOR @ risk, abs=3e-3)
+    cohort, _ = jm.simulate(
+        fit, patients, visits=[], censoring=START + 5, entry_time="entry", random_seed=1
+    )
+    assert np.mean(cohort.status == "death") == pytest.approx(
+        np.average(risk, weights=given), abs=0.035
+    )
+
+
+def test_stand_ins_give_the_whole_cohorts_sum():
+    cohort = jm.Cohort(*designs.PREVALENT.tables(np.random.default_rng(0), 400), entry_time="entry")
+    model = jm.JointModel(MARKER, {"death": jm.Event("x + value(y)", jm.PSpline(start=0, end=11))})
+    point, rng = Point(model, cohort), np.random.default_rng(1)
+
+    def draw():
+        return point.vector + np.r_[0, 0, rng.normal(0, 0.02, len(point.vector) - 2)]
+
+    few, fresh = stand_ins.choose_stand_ins(point.arrays, draw), [draw() for _ in range(20)]
+    assert len(few.subjects) <= 128
+    whole = stand_ins.entry_terms(point.arrays)(fresh).sum(axis=1)
+    assert whole.std() > 3
+    assert np.std(stand_ins.entry_terms(few.of(point.arrays))(fresh) @ few.weights - whole) < 0.02

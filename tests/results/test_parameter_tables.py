@@ -82,3 +82,15 @@ def test_picked_draws_are_distinct_and_spread_over_the_chains(fit):
 def test_refusals(fit, call, message):
     with pytest.raises(jm.ModelError, match=message):
         call(fit)
+
+
+def test_per_scales_the_interactions_of_a_term():
+    model = jm.JointModel(events={"death": jm.Event("age * arm", jm.Exponential())})
+    terms = {"age": 0.02, "arm[T.old]": 0.5, "age:arm[T.old]": 0.01, "log_rate": -3}
+    fit = model.at({("death", term): value for term, value in terms.items()}, handmade.cohort())
+    ratios = jm.hazard_ratios(fit, per={"age": 10}).loc["death", "hazard_ratio"]
+    # Ten years in the old arm multiply the hazard by the product of two rows.
+    assert ratios["age"] * ratios["age:arm[T.old]"] == pytest.approx(np.exp(0.3))
+    assert ratios["arm[T.old]"] == pytest.approx(np.exp(0.5))
+    own = jm.hazard_ratios(fit, per={"age": 10, "age:arm[T.old]": 1})
+    assert own.loc[("death", "age:arm[T.old]"), "per"] == 1
