@@ -18,6 +18,7 @@ from mcicjm.evaluation.scores import (
     calibration,
     compare,
     cross_validate,
+    decision_curve,
     held_out_score,
     information_criteria,
     loo,
@@ -25,6 +26,7 @@ from mcicjm.evaluation.scores import (
     roc,
     score_exams,
     score_risks,
+    validate,
     with_log_likelihood,
 )
 from mcicjm.evaluation.studies import (
@@ -136,6 +138,7 @@ __all__ = [
     "cross_validate",
     "cumulative_incidence",
     "datasets",
+    "decision_curve",
     "derive_endpoint",
     "endpoint_table",
     "event_residuals",
@@ -169,5 +172,6 @@ __all__ = [
     "summary",
     "sweep_sensitivity",
     "undetected_risk",
+    "validate",
     "with_log_likelihood",
 ]

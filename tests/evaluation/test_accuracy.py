@@ -93,11 +93,13 @@ def test_the_chances_of_being_a_case_under_constant_hazards():
         ("other", [ill, 1 - ill]),
         ("censored", [ill + 0.2 * ahead, 0.1 * ahead]),
     ]:
-        scores = jm.score_risks(idata, record(NEGATIVES, end=3, status=status), 2.5, 6)
+        scores = jm.score_risks(
+            idata, record(NEGATIVES, end=3, status=status), 2.5, 6, weights=idata
+        )
         np.testing.assert_allclose(scores["case"], expected)
         assert one(scores, "onset")["risk"] == pytest.approx(0.521844, abs=1e-6)
         assert scores["log_score"][0] == pytest.approx(-0.05 + np.log(0.1) * (status == "other"))
-    overall = jm.score_risks(idata, record(NEGATIVES, end=3), 2.5, 6, kind="overall")
+    overall = jm.score_risks(idata, record(NEGATIVES, end=3), 2.5, 6, kind="overall", weights=idata)
     assert list(overall["event"]) == ["other"]
     np.testing.assert_allclose(
         overall.loc[0, ["risk", "case"]].astype(float), -np.expm1([-0.35, -0.3])
@@ -105,7 +107,7 @@ def test_the_chances_of_being_a_case_under_constant_hazards():
 
     # Found at 4: onset by 3 is a share of the ways in which it came by 4.
     found = record([*NEGATIVES, (4, True)], end=4, status="onset")
-    scores = jm.score_risks(idata, found, 2.5, [3, 4]).query("event == 'onset'")
+    scores = jm.score_risks(idata, found, 2.5, [3, 4], weights=idata).query("event == 'onset'")
     by_four = onset.sum() + np.exp(-0.6) - np.exp(-0.8)
     np.testing.assert_allclose(scores["case"], [onset.sum() / by_four, 1])
     negatives = by_four + np.exp(-0.8)
@@ -117,7 +119,7 @@ def test_the_chances_of_being_a_case_under_constant_hazards():
 def test_scores_use_no_reading_after_the_landmark_and_cases_use_them_all():
     exams, later = [*EXAMS, (3, True, "targeted")], [*READINGS, (2.8, 2.5)]
     cohort = record(exams, later, end=4)
-    scores = one(jm.score_risks(rich(), cohort, 2.5, 6), "onset")
+    scores = one(jm.score_risks(rich(), cohort, 2.5, 6, weights=rich()), "onset")
     before = Solution(READINGS, EXAMS, 2.5)
     log_score = np.log(Solution(READINGS, exams, 4).likelihood / before.likelihood)
     assert scores["log_score"] == pytest.approx(log_score, abs=2e-3)
@@ -141,7 +143,7 @@ def test_the_unit_of_the_fit_changes_nothing():
         record(end=4000, unit="days"),
     )
     for call in (
-        lambda fit: jm.score_risks(fit, cohort, 2.5, 6),
+        lambda fit: jm.score_risks(fit, cohort, 2.5, 6, weights=fit),
         lambda fit: jm.score_exams(fit, cohort),
     ):
         pd.testing.assert_frame_equal(call(days), call(years))
@@ -191,7 +193,7 @@ def simulated():
 
 def test_the_measures_match_those_from_the_hidden_truth(simulated):
     idata, cohort, truth = simulated
-    scores = jm.score_risks(idata, cohort, 2, 5, samples=64)
+    scores = jm.score_risks(idata, cohort, 2, 5, weights=idata, samples=64)
     for event, other in [("onset", "death"), ("death", "onset")]:
         own = scores[scores["event"] == event]
         times = truth.loc[own["id"]]
@@ -207,6 +209,20 @@ def test_the_measures_match_those_from_the_hidden_truth(simulated):
         assert (abs(groups["observed"] - groups["predicted"]) < 3 * groups["se"]).all()
 
 
+def test_the_reference_model_allows_for_false_results_prevalence_and_an_onset_term(simulated):
+    idata, cohort, truth = simulated
+    cohort = cohort.take(np.arange(3000))
+    for event, own in jm.score_risks(idata, cohort, 2, 5, samples=32).groupby("event"):
+        times = truth.loc[own["id"], ["onset", "death"]]
+        first = (times[event] <= 5) & (times[event] == times.min(axis=1))
+        known = own.assign(case=first.to_numpy() * 1.0)
+        for measure in (estimates, lambda rows: jm.calibration(rows, groups=2)):
+            found, true = (
+                measure(rows).rename(columns={"observed": "estimate"}) for rows in (own, known)
+            )
+            assert (abs(found["estimate"] - true["estimate"]) < 2.5 * found["se"]).all()
+
+
 def test_exams_are_calibrated_under_the_truth_and_show_a_wrong_sensitivity():
     plan = {"exams": [1, 2, 2.1, 4], "censoring": 5}
     cohort, _ = jm.simulate(constant(), pd.DataFrame(index=range(5000)), **plan, random_seed=2)
@@ -220,7 +236,8 @@ def test_exams_are_calibrated_under_the_truth_and_show_a_wrong_sensitivity():
     assert (estimates(wrong, against=right).loc["epce", "lower"] > 0).all()
 
 
-def test_a_threshold_endpoint_matches_uncensored_follow_up():
+@pytest.mark.parametrize("trusted", [False, True])
+def test_a_threshold_endpoint_matches_uncensored_follow_up(trusted):
     rule = jm.Threshold("y", 1.0, dating="confirmation")
     model = jm.JointModel(
         {"y": jm.Marker("y ~ time")},
@@ -234,17 +251,18 @@ def test_a_threshold_endpoint_matches_uncensored_follow_up():
     idata, visits = model.at(values, record(end=12)), np.arange(7)
     whole, _ = jm.simulate(idata, pd.DataFrame(index=range(3000)), visits=visits, random_seed=3)
     cut = whole.until(np.random.default_rng(3).uniform(2.1, 7, 3000))
+    options = {"visits": visits, "weights": idata if trusted else None, "samples": 64}
     true, found = (
-        jm.score_risks(idata, cohort, 2, 5, visits=visits, samples=64).query("event == 'rise'")
+        jm.score_risks(idata, cohort, 2, 5, **options).query("event == 'rise'")
         for cohort in (whole, cut)
     )
     risen = whole.ids[(whole.status == "rise") & (whole.exit_time <= 5)]
     np.testing.assert_array_equal(true["case"], true["id"].isin(risen))
     assert found["case"].between(0.01, 0.99).mean() > 0.2
     true, found = estimates(true)[:2], estimates(found)[:2]
-    assert (
-        abs(found["estimate"] - true["estimate"]) < 3 * np.sqrt(true["se"] ** 2 - found["se"] ** 2)
-    ).all()
+    # Censoring weights add to the variance. A trusted model takes from it.
+    hidden_part = np.sqrt((true["se"] ** 2 - found["se"] ** 2) * (1 if trusted else -1))
+    assert (abs(found["estimate"] - true["estimate"]) < 3 * hidden_part).all()
 
 
 def test_each_subject_is_scored_by_the_fit_of_its_fold():

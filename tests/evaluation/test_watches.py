@@ -81,7 +81,9 @@ def test_ending_follow_up_at_closing_allows_an_onset_term():
 @pytest.mark.parametrize("status", ["death", "censored"])
 def test_an_unrecorded_treatment_may_have_come_first(status):
     cohort = jm.Cohort(unseen_after(2.0, 6.0, status))
-    scores = jm.score_risks(chosen(), cohort, [1, 3], [4, 8]).set_index(["landmark", "event"])
+    scores = jm.score_risks(chosen(), cohort, [1, 3], [4, 8], weights=chosen()).set_index(
+        ["landmark", "event"]
+    )
     for landmark, since in {1: 2, 3: 3}.items():
         free = np.exp(-0.1 * (np.array([4, 6]) - since))
         later = -np.expm1(-0.14 * 2) * np.array([4 / 14, 10 / 14])
@@ -97,7 +99,8 @@ def test_an_unrecorded_treatment_competes_with_a_hidden_onset():
     exams = pd.DataFrame({"id": [1], "time": 2.0, "positive": False})
     cohort = jm.Cohort(unseen_after(2.0, 6.0, "death"), None, exams)
     onset = jm.HiddenEvent("1", jm.Exponential(), sensitivity=1)
-    scores = jm.score_risks(chosen(RATES | {"ill": 0.2}, ill=onset), cohort, 1, 8)
+    fit = chosen(RATES | {"ill": 0.2}, ill=onset)
+    scores = jm.score_risks(fit, cohort, 1, 8, weights=fit)
     free = np.exp(-0.3 * 4)
     expected = {"ill": (1 - free) * 2 / 3, "treatment": (1 - free) / 3, "death": free}
     assert_allclose(scores["case"], scores["event"].map(expected), atol=2e-4)
@@ -115,7 +118,7 @@ def test_an_unrecorded_treatment_is_judged_from_the_whole_record():
     level = np.linspace(-7, 7, 2001)
     log_weight = level - (level**2 + (0.5 - level) ** 2) / 2 - (0.1 * 2 + 0.04 * 6) * np.exp(level)
     free = np.average(np.exp(-0.1 * 4 * np.exp(level)), weights=np.exp(log_weight))
-    scores = jm.score_risks(fit, cohort, 1, 8, samples=4096)
+    scores = jm.score_risks(fit, cohort, 1, 8, weights=fit, samples=4096)
     assert_allclose(scores["case"], [1 - free, free], atol=2e-3)
 
 

@@ -60,6 +60,7 @@ SCORING = {
     "refit_loo": lambda c: jm.refit_loo(c.loo, c.model, c.cohort, ids=_first(c), **ALONE),
     "score_exams": lambda c: jm.score_exams(c.fit, c.cohort, **FEW),
     "score_risks": lambda c: jm.score_risks(c.fit, c.cohort, c.year, [2 * c.year], **FEW),
+    "validate": lambda c: jm.validate(c.fit, c.cohort, c.year, [2 * c.year], **FEW),
     "with_log_likelihood": lambda c: jm.with_log_likelihood(c.fit, c.cohort, **FEW),
     "plots.event_residuals": lambda c: plots.event_residuals(
         _few(c), c.cohort, "age", event="treatment", ax=ax()
@@ -151,7 +152,7 @@ def contents(result):
     """Every number and label in a result, but for the ids, as one list."""
     match result:
         case pd.DataFrame():
-            kept = result.drop(columns=["id", "date", "dates"], errors="ignore")
+            kept = result.drop(columns=["id", "date", "dates", "record"], errors="ignore")
             return contents(kept.to_numpy(object))
         case jm.Cohort():
             arrays = "exit_time", "status", "visit_time", "exam_time", "exam_positive"

@@ -161,10 +161,10 @@ def test_dates_counted_in_days_are_converted_to_the_fits_years_or_refused(name):
             )
         else:
             wanted = np.reshape(contents(wanted), (-1, study.N)) + shift
-    elif name in ("accuracy", "score_risks"):
+    elif name in ("accuracy", "score_risks", "validate"):
         result, wanted = (
             table[table.get("measure", table["event"]) != "epce"].drop(
-                columns=["time", "landmark", "log_score"], errors="ignore"
+                columns=["time", "landmark", "horizon", "log_score"], errors="ignore"
             )
             for table in (result, wanted)
         )

@@ -55,8 +55,10 @@ OF_PROFILES = {
 OF_SCORES = {
     "accuracy": jm.accuracy,
     "calibration": lambda scores: jm.calibration(scores, groups=2),
+    "decision_curve": jm.decision_curve,
     "roc": jm.roc,
     "plots.calibration": lambda scores: plots.calibration(scores, groups=2, ax=ax()),
+    "plots.decision_curve": lambda scores: plots.decision_curve(scores, ax=ax()),
     "plots.roc": lambda scores: plots.roc(scores, ax=ax()),
 }
 OF_RESULTS = {"plots.frontier": plots.frontier, "plots.predictive_check": plots.predictive_check}

@@ -75,7 +75,12 @@ def test_the_order_of_rows_the_type_of_id_and_the_unit_of_time_make_no_differenc
 def test_the_other_subjects_make_no_difference():
     fit, cohort, whole = plain(2)
     some = cohort.take(np.random.default_rng(2).permutation(study.N)[:3])
-    assert_equal(answers(fit, some), whole, 1e-9)
+    # Who was a case is learnt from the whole cohort, unlike any prediction.
+    found, whole = (
+        tables | {"scores": tables["scores"].drop(columns=["case", "weight"])}
+        for tables in (answers(fit, some), whole)
+    )
+    assert_equal(found, whole, 1e-9)
 
 
 @pytest.mark.parametrize("seed", range(4))

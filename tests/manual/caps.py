@@ -18,7 +18,13 @@ CAPS = [
     (jm, "cross_validate", {"folds": 2}),
     *(
         (jm, name, {"draws": 20})
-        for name in ("predictive_check", "score_risks", "score_exams", "event_residuals")
+        for name in (
+            "predictive_check",
+            "score_risks",
+            "score_exams",
+            "validate",
+            "event_residuals",
+        )
     ),
 ]
 

@@ -78,7 +78,7 @@ def test_accuracy_on_pbc_agrees_with_jmbayes2():
         {"bili": jm.Marker("log(bili) ~ time + female", random="time")},
         {"death": jm.Event("female + age_c + value(bili)")},
     ).fit(cohort, random_seed=1, progress=False, **SHORT)
-    table = jm.accuracy(idata, cohort, landmark=5, times=8).set_index("measure")
+    table = jm.accuracy(jm.score_risks(idata, cohort, 5, 8, weights=idata)).set_index("measure")
     # JMbayes2 0.6-5, in sample and with model-based weights.
     assert table.loc["auc", "n"] == 202
     assert table.loc["auc", "estimate"] == pytest.approx(0.853, abs=0.02)

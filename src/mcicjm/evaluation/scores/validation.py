@@ -23,7 +23,8 @@ from mcicjm.evaluation.runner import check_fit_options, run_many
 from mcicjm.evaluation.scores.comparison import standard_error
 from mcicjm.evaluation.scores.marginal import Marginal
 from mcicjm.evaluation.scores.outcomes import Part, Scored, require_same_outcomes, scored_outcomes
-from mcicjm.evaluation.scores.risks import NOBODY, Kind, risks_table, score_exams
+from mcicjm.evaluation.scores.risks import score_exams
+from mcicjm.evaluation.scores.scoring import Kind, Request, Weights
 from mcicjm.fits.format import SUBJECTS, design_of, id_coordinate
 from mcicjm.model import JointModel
 from mcicjm.spec.seeds import generator, whole_seed
@@ -218,7 +219,8 @@ class CrossValidation:
     def __repr__(self) -> str:
         return f"CrossValidation of {len(self.cohort)} subjects in {len(self.fits)} folds"
 
-    def _held_out(self) -> Iterator[tuple[xr.DataTree, Cohort]]:
+    def held_out(self) -> Iterator[tuple[xr.DataTree, Cohort]]:
+        """Each fit, with the subjects that it has not seen."""
         for fold, fit in enumerate(self.fits):
             yield fit, self.cohort.take(np.flatnonzero(self.folds == fold))
 
@@ -234,7 +236,7 @@ class CrossValidation:
         design = design_of(self.fits[0])
         outcomes = scored_outcomes(design, design.conform(self.cohort), 1.0, part)
         pointwise = np.empty(len(self.cohort))
-        for fold, (fit, own) in enumerate(self._held_out()):
+        for fold, (fit, own) in enumerate(self.held_out()):
             marginal = Marginal.of(fit, own, part, draws, samples, random_seed)
             rows = np.flatnonzero(self.folds == fold)
             pointwise[rows] = _log_mean(marginal, outcomes, rows)
@@ -248,20 +250,16 @@ class CrossValidation:
         horizons: ArrayLike | None = None,
         kind: Kind = "first",
         visits: ArrayLike | None = None,
-        weights: xr.DataTree | None = None,
+        weights: Weights = None,
+        censoring: str | Sequence[str] | None = None,
         draws: int | None = 200,
         samples: int | None = None,
         random_seed: int | None = 0,
     ) -> pd.DataFrame:
-        """The table of ``score_risks``, with a column ``fold``."""
+        """The table of ``score_risks``, with a column ``fold``. Cases are found for all at once."""
         options = draws, samples, random_seed
-        asked = landmark, times, horizons, kind, visits, weights, options
-        table = _pooled(
-            [risks_table(fit, own, *asked, skip_empty=True) for fit, own in self._held_out()]
-        )
-        if table.empty or table["landmark"].nunique() < len(np.unique(landmark)):
-            raise DataError(NOBODY)
-        return table
+        request = Request(landmark, times, horizons, kind, visits, weights, censoring, options)
+        return request.table(list(self.held_out()))
 
     def score_exams(
         self, *, draws: int | None = 200, samples: int | None = None, random_seed: int | None = 0
@@ -274,7 +272,7 @@ class CrossValidation:
                 pd.DataFrame()
                 if some and not len(own.exam_time)
                 else score_exams(fit, own, **options)
-                for fit, own in self._held_out()
+                for fit, own in self.held_out()
             ]
         )
 

@@ -1,0 +1,79 @@
+"""Who was a case: what every measure of accuracy reads, however it was worked out."""
+
+from __future__ import annotations
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from mcicjm.design.splines import choose_knots, natural_spline
+from mcicjm.errors import ModelError
+
+
+class Cases:
+    """Each row's chance of being a case, and its weight. Here both are taken as known.
+
+    A row counts as ``ill`` cases and ``well`` controls. If the records cannot tell who is a case,
+    ``note`` says why, and the values are NaN.
+    """
+
+    def __init__(self, case: np.ndarray, weight: np.ndarray, note: str = "") -> None:
+        self.case, self.weight, self.note = case, weight, note
+        self.ill, self.well = weight * case, weight * (1 - case)
+
+    @staticmethod
+    def unknown(count: int, note: str) -> Cases:
+        return Cases(np.full(count, np.nan), np.full(count, np.nan), note)
+
+    def errors(self, d_ill: np.ndarray, d_well: np.ndarray) -> np.ndarray:
+        """Independent shares of the errors of measures with these derivatives, a measure to a row.
+
+        The first are the rows' influences. Any others come from outside the cohort, as the doubt
+        about an exam's sensitivity does. A measure must not change if all weights are doubled.
+        """
+        return d_ill * self.ill + d_well * self.well
+
+
+def log_odds(risk: np.ndarray) -> np.ndarray:
+    return special.logit(risk.clip(1e-6, 1 - 1e-6))
+
+
+def standardised(values: np.ndarray) -> np.ndarray:
+    """With mean 0 and SD 1, or all 0 if they differ only by rounding."""
+    spread = values.std()
+    return (values - values.mean()) / spread if spread > 1e-8 else np.zeros(values.shape)
+
+
+def curve_basis(values: np.ndarray, df: int, at: np.ndarray | None = None) -> np.ndarray:
+    """A natural spline of the values: a straight line, and then bends that are orthogonal to it.
+
+    Over the values each column has mean 0 and SD 1. Few distinct values give fewer columns.
+    """
+    at, distinct = values if at is None else at, len(np.unique(values.round(6)))
+    both = np.r_[values, at]
+    columns = [np.ones(len(both)), both][:distinct]
+    for size in range(min(df, distinct - 1), 1, -1):
+        boundary = np.quantile(values, [0.02, 0.98]).tolist()
+        try:
+            knots = choose_knots(values, size, boundary)
+            columns = [columns[0], *natural_spline(both, knots, boundary).T]
+        except ModelError:
+            continue
+        # The spline holds the line, which takes the place of its last column.
+        columns = [columns[0], both, *columns[1:-1]]
+        break
+    matrix = np.column_stack(columns)
+    triangle = np.linalg.qr(matrix[: len(values)], mode="r")
+    triangle *= np.sign(np.diag(triangle))[:, None]
+    return np.linalg.solve(triangle.T, matrix[len(values) :].T).T[:, 1:] * np.sqrt(len(values))
+
+
+def covariate_matrix(covariates: np.ndarray) -> np.ndarray:
+    """Standardised columns: one for a number, and one for each label of a category."""
+    columns = [np.zeros((len(covariates), 0))]
+    for values in covariates.T:
+        column = pd.Series(values).infer_objects()
+        numeric = pd.api.types.is_numeric_dtype(column)
+        coded = column.to_frame() if numeric else pd.get_dummies(column)
+        columns += [standardised(own)[:, None] for own in coded.to_numpy(float).T]
+    return np.hstack(columns)

@@ -1,0 +1,81 @@
+"""Each subject's markers after the landmark, as all of its readings show them.
+
+Exams and dropout may follow the readings that came after the landmark, and those readings say
+something about the event. The reference model must therefore condition on them. The paths are
+inferred from the readings alone: no status and no exam result enters.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from mcicjm.data import Cohort
+from mcicjm.design import Design
+from mcicjm.design.quadrature import Segments
+from mcicjm.likelihood.importance import sample_subjects
+from mcicjm.likelihood.replicas import Answer, Question, Replicas
+from mcicjm.likelihood.trajectories import Both, Trajectories
+from mcicjm.prediction.landmarks import Sampling
+from mcicjm.prediction.markers import visit_covariates
+from mcicjm.results.profiles import typical_values
+
+#: The ends of a path's pieces, as shares of its span. They are closest just after the landmark.
+EDGES = np.linspace(0, 1, 13) ** 2
+MIDDLES = (EDGES[1:] + EDGES[:-1]) / 2
+DIRECTIONS, SAMPLES = 2, 64
+
+
+class _LogHazards(Question):
+    """Each event's log cumulative hazard between ``edges``, which all subjects share."""
+
+    def __init__(self, events: Sequence[str], edges: np.ndarray) -> None:
+        self._events, self._edges, self.size = events, edges, len(events) * (len(edges) - 1)
+
+    def ask(self, replicas: Replicas) -> Answer:
+        count, pieces = len(replicas.subject), len(self._edges) - 1
+        lower, upper = np.tile(self._edges[:-1], count), np.tile(self._edges[1:], count)
+        segments = Segments(np.arange(count).repeat(pieces), lower, upper)
+        hazards = replicas.evaluator.hazards(segments, replicas.splits, replicas.order)
+
+        def finish(parameters: np.ndarray, *values: np.ndarray) -> np.ndarray:
+            return np.vstack([v.reshape(count, pieces).T for v in values]).clip(-40, 40)
+
+        return [hazards[name].log_cumulative for name in self._events], finish
+
+
+def marker_paths(
+    design: Design, cohort: Cohort, start: float, until: float, sampling: Sampling
+) -> np.ndarray:
+    """Equally likely paths from ``start`` to ``until``, shaped (subjects, paths, curves, MIDDLES).
+
+    The curves are each event's log hazard, less the subjects' mean, and then each marker's linear
+    predictor. The log hazards bring in the model's covariates and links, such as a slope. A
+    subject's paths have the mean of its posterior, and the spread along its two main directions.
+    The cohort is conformed, and the times are in the fit's unit.
+    """
+    events, markers = list(design.hazards), list(design.markers)
+    question: Question = _LogHazards(events, start + (until - start) * EDGES)
+    if markers:
+        grid = np.tile(start + (until - start) * MIDDLES, (len(cohort), 1))
+        typical = typical_values(design)
+        given = {name: typical[name] for name in visit_covariates(design, markers)}
+        question = Both(question, Trajectories(markers, grid, given))
+    shape = (len(events) + len(markers), len(MIDDLES))
+    paths = np.empty((len(cohort), 2 * DIRECTIONS, *shape))
+    centre = sampling.draws.mean(axis=0, keepdims=True)
+    for part in sample_subjects(
+        design, cohort, centre, question, seed=sampling.seed, samples=SAMPLES, events=False
+    ):
+        mean = part.mean(part.answers)
+        spread = (part.answers - mean[..., None, None]) * np.sqrt(part.weights)
+        spread = spread[:, :, 0].swapaxes(0, 1).reshape(len(part.subjects), *shape, -1)
+        size = np.sqrt((spread**2).sum(axis=(2, 3), keepdims=True)) + 1e-6
+        flat = (spread / size).reshape(len(spread), question.size, -1)
+        variances, axes = np.linalg.eigh(flat @ flat.swapaxes(1, 2))
+        steps = axes * np.sqrt(DIRECTIONS * variances.clip(0))[:, None]
+        steps = np.moveaxis(steps[:, :, -DIRECTIONS:].reshape(len(flat), *shape, -1) * size, 3, 1)
+        paths[part.subjects] = mean.T.reshape(-1, 1, *shape) + np.concatenate([steps, -steps], 1)
+    paths[:, :, : len(events)] -= paths[:, :, : len(events)].mean(axis=(0, 1))
+    return paths
