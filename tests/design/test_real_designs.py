@@ -165,8 +165,7 @@ def test_knots_crowd_where_the_hazard_is_sharp():
     )
     assert abs(centre - 4) < 0.15
     assert width < 0.4
-    gompertz = focus_of(np.log1p(rng.exponential(size=n) * 40) / 0.4, 10)
-    assert gompertz in (None, (0, 5))
+    assert focus_of(np.log1p(rng.exponential(size=n) * 40) / 0.4, 10) is None
     # Knots stay two steps apart on a grid of months.
     axis = jm.PSpline(end=10, focus=focus_of(np.ceil(early * 12) / 12, 10)).axis
     assert np.diff(axis.time(np.linspace(0, 1, 10))).min() >= 2 / 12

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -116,19 +117,19 @@ def line_and_wiggles(df: int) -> tuple[np.ndarray, np.ndarray]:
 def choose_focus(exposure: Exposure, start: float, df: int) -> Focus | None:
     """The focus under which a P-spline of the crude hazard is most probable. None is even knots.
 
-    Hazards mostly change fastest at first, so a wide focus at the start is favoured a little. It
-    takes clear evidence to make that narrow, and more to put it elsewhere.
+    Where most events come early, a wide focus at the start is favoured a little, and otherwise even
+    knots are. It takes clear evidence to make a focus narrow, and more to put it elsewhere.
     """
     if len(exposure.by) < _FEWEST_EVENTS or not (exposure.exit > exposure.entry).any():
         return None
     span, df = exposure.end - start, min(df, _MOST_DF)
-    centres = [
-        *np.quantile((exposure.after + exposure.by) / 2, np.arange(1, 20) / 20),
-        exposure.end,
-    ]
-    log_odds: dict[Focus | None, float] = {None: -1.0}
-    log_odds |= {(float(at), span / 2**k): -6.0 for at in centres for k in (3, 5, 7)}
-    log_odds |= {(start, span / 2**k): -min(abs(k - 2), 3) for k in range(1, 12)}
+    centres = np.quantile((exposure.after + exposure.by) / 2, np.arange(1, 20) / 20)
+    at_start: list[Focus | None] = [None, *((start, span / 2**k) for k in range(1, 12))]
+    medians = [Axis(start, exposure.end, own).share(np.median(centres)) for own in at_start[:3]]
+    favoured = int(np.argmin(np.abs(np.subtract(medians, 0.5))))
+    log_odds = {own: -min(abs(k - favoured), 3 if k else 1) for k, own in enumerate(at_start)}
+    for centre, k in itertools.product([*centres, exposure.end], (3, 5, 7)):
+        log_odds.setdefault((float(centre), span / 2**k), -6)
     axes = [Axis(start, exposure.end, focus) for focus in log_odds]
     log_prior = np.array(list(log_odds.values()), float)
     shares = np.linspace(0, 1, _BINS_PER_KNOT * (df - 3) + 1)
