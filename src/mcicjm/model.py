@@ -231,7 +231,7 @@ class JointModel(Description):
         parameters: Mapping[tuple[str, str], Any] | pd.Series,
         cohort: Cohort,
         *,
-        knots: xr.DataTree | None = None,
+        knots: xr.DataTree | Cohort | None = None,
     ) -> xr.DataTree:
         """A fit of one draw, at chosen values, to simulate or predict from.
 
@@ -247,5 +247,7 @@ class JointModel(Description):
         knots
             The fit that the values come from. Its knots, levels, centring and clock then hold in
             place of the cohort's. A column of ``summary`` knows its fit, and needs no such help.
+            Other values on learnt knots are refused if they are listed one by one, as a fit's
+            would be, unless this is the fit, or `cohort` again.
         """
         return fit_at(self, parameters, cohort, knots)

@@ -193,3 +193,47 @@ def test_a_weibull_is_refused_in_calendar_time():
     assert ("death", "shape") in model.prior_table(shifted(60)).index
     with pytest.raises(jm.ModelError, match="power of the time itself"):
         model.prior_table(shifted(2010))
+
+
+@pytest.mark.parametrize(
+    ("times", "df"),
+    [
+        (lambda rng, t: np.ceil(t) + rng.uniform(-0.03, 0.03, len(t)), None),
+        (lambda rng, t: np.ceil(t * 4) / 4, 11),
+        (lambda rng, t: np.where(rng.random(len(t)) < 0.3, t / 200, t), 12),
+        (lambda rng, t: t / 4 + 1.5, 12),
+    ],
+    ids=["near waves", "twelve steps", "early peak", "latency"],
+)
+def test_which_times_count_as_waves(times, df):
+    rng = np.random.default_rng(0)
+    death = times(rng, rng.exponential(6, 600))
+    table = pd.DataFrame({"id": range(600), "time": np.minimum(death, 3.1), "status": death < 3.1})
+    if df is None:
+        with pytest.raises(jm.DataError, match="heavily tied"):
+            ALONE.prior_table(jm.Cohort(table))
+    else:
+        assert ALONE._prepare(jm.Cohort(table))[0].design.hazards["death"].baseline.df == df
+
+
+@pytest.mark.parametrize(("family", "widest"), [(jm.Bernoulli(), 1.5), (jm.Poisson(), 3)])
+def test_a_marker_that_is_mostly_zero_keeps_the_prior_of_its_link(family, widest):
+    rng = np.random.default_rng(0)
+    subjects, visits = designs.creatinine_tables(rng)
+    model = jm.JointModel({"y": jm.Marker("y ~ time", family=family)}, EVENTS)
+    assert (
+        scales(model, subjects, visits.assign(y=rng.binomial(1, 0.05, len(visits))))[LINK] < widest
+    )
+
+
+def test_a_random_square_of_calendar_time_is_refused_with_a_remedy():
+    def model(terms):
+        return jm.JointModel({"y": jm.Marker("y ~ time", random=terms)}, EVENTS)
+
+    with pytest.raises(jm.ModelError, match=r"I\(\(time - 2010\)\*\*2\)"):
+        model("time + I(time**2)").prior_table(shifted(2010))
+    found = [
+        log_densities(model(f"I(time - {shift}) + I((time - {shift})**2)"), shifted(shift))
+        for shift in (0, 2010)
+    ]
+    assert_allclose(*found, rtol=1e-6)

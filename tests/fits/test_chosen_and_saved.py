@@ -161,6 +161,27 @@ def test_a_fit_of_format_1_with_delayed_entry_keeps_its_knots_and_assumptions(tm
         np.testing.assert_allclose(found, expected[name], rtol=1e-8, err_msg=name)
 
 
+def test_the_values_of_a_fit_of_format_1_bring_its_assumptions():
+    fit = jm.load(Path(__file__).with_name("format1_by_age.nc"))
+    old = design_of(fit).model
+    model = jm.JointModel(old.markers, old.events, missing="model")
+    again = model.at(jm.summary(fit, baseline=True)["mean"], by_age.cohort())
+    risks = [by_age.answers(own)["risk"] for own in (fit, again)]
+    np.testing.assert_allclose(*risks, rtol=1e-10)
+    with pytest.raises(jm.ModelError, match="format 1 does not know"):
+        jm.cumulative_incidence(fit, start=70, times=[75])
+
+
+@pytest.mark.parametrize("baseline", [jm.Weibull(), jm.PiecewiseConstant(3)])
+def test_listed_values_on_learnt_knots_must_name_them(cohort, baseline):
+    marker = "log(bili) ~ ns(time, df=2)" if baseline == jm.Weibull() else "log(bili) ~ time"
+    model = jm.JointModel({"bili": jm.Marker(marker)}, {"décès": jm.Event("1", baseline)})
+    values = dict(jm.summary(model.sample_prior(cohort, draws=1, random_seed=1))["mean"])
+    with pytest.raises(jm.ModelError, match="which knots they belong to"):
+        model.at(values, cohort)
+    assert dict(jm.summary(model.at(values, cohort, knots=cohort))["mean"]) == values
+
+
 def test_values_from_a_fit_keep_its_knots_on_another_cohort(cohort):
     model = dataclasses.replace(MODEL, events={"décès": jm.Event("center(age) + value(bili)")})
     values = {key: value for key, value in VALUES.items() if key[0] != "décès"}

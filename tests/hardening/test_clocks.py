@@ -83,19 +83,14 @@ def chosen_fit(model, cohort):
     design, seen = Design.learn(model, cohort)
     rng, names = np.random.default_rng(1), [effect.name for effect in design.effects]
     values = {p.key: rng.uniform(0.05, 0.3) for p in design.layout.parameters[: design.n_free - 1]}
-    weights = [key for key in values if key[1].startswith("log_")]
-    one = model.at(values | dict.fromkeys(weights, -3.0) | {("psa", "Intercept"): 1.0}, cohort)
-    # The baselines get their shapes only now, on the knots and cuts that the cohort gave them.
-    vector = parameter_draws(one).copy()
-    vector[..., [design.layout.position[key] for key in weights]] += rng.normal(
-        0, 0.3, len(weights)
-    )
+    values |= {key: rng.normal(-3, 0.3) for key in values if key[1].startswith("log_")}
+    one = model.at(values | {("psa", "Intercept"): 1.0}, cohort, knots=cohort)
     effects = rng.normal(0, 0.1, (1, 1, len(cohort), len(names)))
     by_subject = xr.Dataset(
         {EFFECTS: (("chain", "draw", "subject", "effect"), effects)},
         {"chain": [0], "draw": [0], "subject": id_coordinate(cohort.ids), "effect": names},
     )
-    fit = make_fit(design_of(one), vector, {SUBJECTS: by_subject})
+    fit = make_fit(design_of(one), parameter_draws(one), {SUBJECTS: by_subject})
     fit["posterior"].attrs[TOTALS] = json.dumps(cohort_totals(design, seen))
     return fit
 

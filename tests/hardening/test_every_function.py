@@ -371,7 +371,7 @@ def test_a_time_past_the_fitted_follow_up_is_answered_with_a_warning(name):
 
 @pytest.mark.parametrize("name", AT_TIMES)
 def test_a_request_too_large_for_memory_is_refused(name):
-    times = np.linspace(2, 5, 2_000_000)
+    times = np.linspace(2, 4.5, 2_000_000)
     with pytest.raises(REFUSAL, match=r"GB.*fewer"):
         AT_TIMES[name](tidy().fit, tidy().cohort, times)
 

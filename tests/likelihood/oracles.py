@@ -19,7 +19,7 @@ class Point:
     def __init__(self, model, cohort, values=(), *, splits=0, order=7, new=None):
         rng, layout = np.random.default_rng(1), Design.learn(model, cohort)[0].layout
         self.values = {key: _any_value(key[1], rng) for key in layout.position} | dict(values)
-        self.idata = model.at(self.values, cohort)
+        self.idata = model.at(self.values, cohort, knots=cohort)
         self.design = design = fits.design_of(self.idata)
         arrays = make_arrays(design, design.conform(cohort if new is None else new))
         self.arrays = arrays.with_quadrature(np.full(len(arrays.table), splits), order)

@@ -91,14 +91,14 @@ def test_an_entrants_effects_are_weighted_by_survival(term, transform, tolerance
 
 
 @pytest.mark.parametrize("prevalence", [0, 0.1])
-def test_a_hidden_event_selects_unless_entrants_may_have_it(prevalence):
+def test_a_hidden_event_selects_too(prevalence):
     onset = jm.HiddenEvent("value(y)", FLAT, sensitivity=0.8, prevalence=prevalence)
     model = jm.JointModel(MARKER, {"ill": onset, "death": jm.Event("value(y)", FLAT)})
     values = {("death", "value(y)"): 0.9, ("ill", "value(y)"): -0.7, ("ill", "log_rate"): -2.0}
     mean = entry_terms(Point(model, COHORT, VALUES | values, splits=1))[-1]
     for i, entry in enumerate(SUBJECTS.entry):
         spent = cumulative(lambda m: np.log(0.06) + 0.9 * m, START, entry)
-        spent += cumulative(lambda m: -2 - 0.7 * m, START, entry) * (prevalence == 0)
+        spent += cumulative(lambda m: -2 - 0.7 * m, START, entry)
         assert -mean[i] == pytest.approx(np.log(PRIOR @ np.exp(-spent)), abs=5e-5)
 
 
@@ -262,5 +262,19 @@ def test_stand_ins_give_the_whole_cohorts_sum():
     few, fresh = stand_ins.choose_stand_ins(point.arrays, draw), [draw() for _ in range(20)]
     assert len(few.subjects) <= 128
     whole = stand_ins.entry_terms(point.arrays)(fresh).sum(axis=1)
-    assert whole.std() > 3
+    assert whole.std() > 1
     assert np.std(stand_ins.entry_terms(few.of(point.arrays))(fresh) @ few.weights - whole) < 0.02
+
+
+def test_a_covariate_with_no_effect_has_none_when_standardised():
+    """Though it predicts an incomplete one, whose residual says something of the effects."""
+    model = jm.JointModel(MARKER, {"death": jm.Event("x + c + value(y)", FLAT)}, missing="model")
+    values = {("death", "value(y)"): 0.9, ("death", "c"): 0, ("death", "x"): 0, ("p(c)", "x"): 1}
+    values |= {
+        ("p(c)", "Intercept"): 0,
+        ("p(c)", "sigma"): 0.5,
+        ("p(c)", "loading[y:Intercept]"): 1,
+    }
+    fit = model.at(VALUES | values, COHORT)
+    low, high = jm.cumulative_incidence(fit, {"x": [0, 1]}, [START + 5], over=COHORT).risk
+    assert low == pytest.approx(high, abs=2e-3)

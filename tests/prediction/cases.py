@@ -79,8 +79,8 @@ class Solution:
         self.weights = stats.norm.pdf(self.u, 0, 0.8) * (self.u[1] - self.u[0])
         for time, y in readings:
             self.weights *= stats.norm.pdf(y, self.u + 0.15 * time, 0.5)
-        # Entrants are survivors, of the hazards before onset since some may be ill.
-        survival = np.exp(-integrate.quad_vec(lambda t: sum(self.rates(t)[1:3]), 0, entry)[0])
+        # Entrants are survivors.
+        survival = np.exp(-integrate.quad_vec(lambda t: sum(self.rates(t)[:3]), 0, entry)[0])
         self.weights *= survival / np.average(survival, weights=stats.norm.pdf(self.u, 0, 0.8))
         self.state = np.zeros((8, len(self.u)))
         self.state[:2] = self.weights * [[1 - PREVALENCE], [PREVALENCE]]

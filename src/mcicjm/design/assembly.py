@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
+
+import numpy as np
 
 from mcicjm.design import missing
 from mcicjm.design.formulas import Column, Formula
 from mcicjm.design.frames import label
+from mcicjm.design.origins import recentring
 from mcicjm.design.outcomes import Outcome
 from mcicjm.design.predictors import Loading, Predictor
 from mcicjm.errors import ModelError, Problems, suggest
@@ -16,6 +20,8 @@ from mcicjm.spec.families import Categorical
 
 if TYPE_CHECKING:
     from mcicjm.design.model import Design
+
+_FURTHEST = 1e4  # (start / length of follow-up) ** power
 
 
 def parse_formulas(model: Description) -> tuple[dict[str, Formula], ...]:
@@ -52,6 +58,8 @@ def marker_outcomes(design: Design, families: Mapping[str, Family]) -> dict[str,
     """Each marker's submodel. Its parameters and effects are added to the design's catalogue."""
     catalogue, blocks = design.catalogue, design.model.blocks()
     columns = {name: formula.columns() for name, formula in design.random.items()}
+    for name, own in columns.items():
+        _require_near_origin(design, name, own)
     effects = {
         name: catalogue.add_effects(
             name, [c.name for c in own], blocks[name], design.recentring(own)
@@ -73,6 +81,18 @@ def marker_outcomes(design: Design, families: Mapping[str, Family]) -> dict[str,
         offsets = [f for f in formula.data_factors() if f.code in formula.offsets]
         markers[name] = Outcome(name, families[name], [predictor], offsets, design.responses[name])
     return markers
+
+
+def _require_near_origin(design: Design, marker: str, columns: Sequence[Column]) -> None:
+    """Effects at a far-off time 0 are too nearly collinear for floats to tell them apart."""
+    near = np.abs(recentring(columns, design.time_name, design.clock.span))
+    if (np.abs(design.recentring(columns)) > _FURTHEST * near).any():
+        time, start = design.time_name, math.floor(design.clock.start)
+        raise ModelError(
+            f"Follow-up is too far from time 0 for the powers of {time} in the random effects of "
+            f"{marker!r}. Count them from its start, as in I({time} - {start}) and "
+            f"I(({time} - {start})**2)."
+        )
 
 
 def _loadings(design: Design, columns: Sequence[Column], effects: Sequence[int]) -> list[Loading]:

@@ -9,8 +9,9 @@ from mcicjm.design.frames import Clock
 from mcicjm.errors import DataError, first_few
 from mcicjm.spec.axes import Exposure
 
-# Times are coarse if two events share theirs more often than this, as on 12 equally common days.
-_MOST_TIED, _FEWEST_EVENTS = 1 / 12, 15
+# Events come in waves if so few bursts, each of so many or more, hold this share of them.
+_MOST_WAVES, _LEAST_BURST, _SHARE = 6, 4, 3 / 4
+_FEWEST_EVENTS = 15
 
 
 def exposure_to(event: str, hidden: bool, cohort: Cohort, clock: Clock) -> Exposure:
@@ -29,17 +30,26 @@ def exposure_to(event: str, hidden: bool, cohort: Cohort, clock: Clock) -> Expos
     return Exposure(*clock, entry, exit, healthy[ill], found[ill])
 
 
-def refuse_coarse_times(event: str, exposure: Exposure) -> None:
-    """Refuse exact times that are mostly ties. A smooth baseline would grow a spike at each."""
-    span, events = exposure.end - exposure.start, len(exposure.by)
-    rounded = np.round((exposure.by - exposure.start) / span, 7)
-    _, first, counts = np.unique(rounded, return_index=True, return_counts=True)
-    if events < _FEWEST_EVENTS or counts @ (counts - 1) <= _MOST_TIED * events * (events - 1):
+def refuse_waves(event: str, exposure: Exposure) -> None:
+    """Refuse exact times that come in a few bursts. A smooth baseline would grow a spike at each.
+
+    A burst follows a stretch of time at risk with no event, and is at most a quarter as long.
+    """
+    times = np.sort(exposure.by)
+    spent = exposure.time_at_risk(times)
+    gaps = np.diff(spent, prepend=0)
+    ends = np.searchsorted(spent, spent + gaps / 4, "right")
+    sizes, bursts = (ends - np.arange(len(times))) * (gaps > 0), list[int]()
+    for first in np.flatnonzero(sizes >= _LEAST_BURST):
+        if not bursts or first >= ends[bursts[-1]]:
+            bursts.append(first)
+    largest = np.sort(np.array(sorted(bursts, key=lambda k: -sizes[k])[:_MOST_WAVES], int))
+    if len(times) < _FEWEST_EVENTS or sizes[largest].sum() <= _SHARE * len(times):
         return
-    common = np.argsort(-counts, kind="stable")[:3]
+    where = times[largest + sizes[largest] // 2].round(2).tolist()
     raise DataError(
-        f"The times of {event!r} are heavily tied: {counts[common].sum()} of its {events} events "
-        f"are at {first_few(np.sort(exposure.by[first[common]]).round(4).tolist())}, which no "
+        f"The times of {event!r} are heavily tied: {sizes[largest].sum()} of its {len(times)} "
+        f"events are at or near {first_few(where, _MOST_WAVES)}, which no "
         "smooth baseline hazard can fit. If they are the visits or periods at which the event was "
         "noted, give each one's interval to Cohort.from_intervals, and fit "
         "HiddenEvent(..., sensitivity=1); for a second such event, draw each time uniformly from "

@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from mcicjm.design.arrays import Arrays
-from mcicjm.design.exposure import exposure_to, refuse_coarse_times
+from mcicjm.design.exposure import exposure_to, refuse_waves
 from mcicjm.design.factors import Factor
 from mcicjm.design.formulas import INTERCEPT, Column, Part, products
 from mcicjm.design.hazards import Hazard
@@ -87,7 +87,7 @@ class HazardPriors:
         exposure = exposure_to(name, False, cohort, design.clock)
         hazard.baseline.require_suited(exposure)
         if hazard.baseline.smooth and not hidden:
-            refuse_coarse_times(name, exposure)
+            refuse_waves(name, exposure)
         events = count_events(self.arrays, name)
         offset = products(data_parts(hazard.offsets), self.frame).sum(axis=0).mean()
         at_risk = exposure.times_at_risk(_TIMES)

@@ -61,6 +61,8 @@ class Design:
     """
 
     def __init__(self, model: Description, memory: dict[str, Any]) -> None:
+        if memory["format"] == 1:
+            model = dataclasses.replace(model, selection=False)
         self.model, self._memory = model, memory
         self.time_name: str = memory["time_name"]
         self.id_name: str = memory["id_name"]
@@ -103,12 +105,8 @@ class Design:
     @classmethod
     def from_json(cls, text: str) -> Design:
         saved = from_plain(json.loads(text))
-        model, memory = saved["model"], saved["memory"]
-        if "format" not in memory:
-            # Format 1 counted from time 0, and ignored selection.
-            model = dataclasses.replace(model, selection=False)
-            memory |= {"format": 1, "start": 0.0}
-        design = cls(model, memory)
+        # Format 1 counted from time 0.
+        design = cls(saved["model"], {"format": 1, "start": 0.0} | saved["memory"])
         design._locate(design._formulas(), design.kinds.__getitem__)
         design._share(design.kinds.__getitem__)
         design._build()
@@ -358,16 +356,13 @@ class Design:
     def hidden_event(self) -> HiddenEvent | None:
         return next((e for e in self.model.events.values() if isinstance(e, HiddenEvent)), None)
 
+    def random_hazards(self) -> list[str]:
+        """The events whose hazards depend on the random effects."""
+        return [name for name, hazard in self.hazards.items() if self.effects and hazard.is_random]
+
     def selecting_events(self) -> list[str]:
-        """The events whose absence at entry says something about a subject's random effects."""
-        if not (self.model.selection and self.effects):
-            return []
-        prevalent = self.hidden_event is not None and self.hidden_event.prevalence != 0
-        return [
-            name
-            for name, hazard in self.hazards.items()
-            if hazard.is_random and not (prevalent and name == self.model.hidden)
-        ]
+        """Those whose absence until entry is allowed for."""
+        return self.random_hazards() if self.model.selection else []
 
     def accuracy(self) -> dict[str, float | Unknown]:
         """The prevalence, sensitivities and specificities, in that order."""

@@ -109,17 +109,20 @@ class RoughFit:
         case = np.concatenate([rows.frame.case for rows in groups])
         given = {n: np.concatenate([g.columns[n] for g in groups]) for n in groups[0].columns}
         rough = outcome.family.rough_link(y) - offset
-        kept = is_ordinary(rough)
+        kept = is_ordinary(rough) | (is_ordinary(y) & (np.mean(y == np.median(y)) > 0.5))
         given = {name: values[kept] for name, values in given.items()}
         centre, scale = outcome.family.spread(y[kept], offset[kept], given)
         rough = centre + scale * (rough - rough[kept].mean()) / (rough[kept].std() or 1)
         kept &= ordinary_rows(columns)
         sizes = np.abs(columns).max(axis=1, initial=1e-300)
-        # Beside a strong trend, a reading may be wild only once that is taken out.
+        # Beside a strong trend, a reading may be wild only once that is taken out. But where most
+        # readings are the same, or beyond a limit, all the others would seem so.
+        exact = sum(len(rows) for rows in groups if rows.kind == "exact")
+        varied = min(exact / len(y), np.mean(y != np.median(y))) > 0.5
         for _ in range(2):
             coefficients = np.linalg.lstsq(columns[:, kept].T / sizes, rough[kept])[0] / sizes
             residual = rough - coefficients @ columns
-            kept &= is_ordinary(residual)
+            kept &= is_ordinary(residual) | (not varied)
         residual, case = residual[kept], np.unique(case[kept], return_inverse=True)[1]
         within = residual - (np.bincount(case, residual) / np.bincount(case))[case]
         about_mean = max(float(residual.std()), 1e-3 * scale)

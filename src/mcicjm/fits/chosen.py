@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -28,8 +29,8 @@ def fit_at(
         raise ModelError(
             'The parameters must be a dict keyed like summary, or summary(idata)["mean"].'
         )
-    source = None if knots is None else design_of(knots)
-    if source is None and DESIGN in getattr(given, "attrs", {}):
+    source = None if knots is None or knots is cohort else design_of(knots)
+    if knots is None and DESIGN in getattr(given, "attrs", {}):
         source = Design.from_json(given.attrs[DESIGN])  # type: ignore[union-attr]
     design = Design.learn(model, cohort, like=source)[0]
     layout, problems, values = design.layout, Problems(), dict[Any, float]()
@@ -53,8 +54,8 @@ def fit_at(
     vector[ONE] = 1
     vector[2 : len(required) + 2] = [values[key] for key in required]
     _check_ranges(design, values)
-    if source is None:
-        _require_stated_knots(design, vector, list(given.keys()))
+    if source is None and knots is None:
+        _require_stated_knots(design, values, list(given.keys()))
     try:
         root = design.covariance_factor(vector)
     except np.linalg.LinAlgError:
@@ -64,20 +65,29 @@ def fit_at(
     return make_fit(design, vector[None, None])
 
 
-def _require_stated_knots(design: Design, vector: np.ndarray, keys: list[Key]) -> None:
-    """Weights that are listed one by one, as by ``summary``, come from a fit with its own knots."""
+def _on_learnt_knots(design: Design) -> Iterator[tuple[str, list[Key], bool]]:
+    """Sets of parameters whose knots the cohort chose: a name, their keys, and if a baseline's."""
     for name, hazard in design.hazards.items():
         stated, used = design.model.events[name].baseline, hazard.baseline
-        if not (isinstance(stated, PSpline) and isinstance(used, PSpline)):
-            continue
-        weights = vector[hazard.first_weight :][: used.df * len(hazard.suffixes)]
-        learnt = stated.end is None or (stated.start is None and used.start)
-        listed = (name, used.names()[0] + hazard.suffixes[0]) in keys
-        if learnt and listed and np.ptp(weights.reshape(-1, used.df), axis=1).any():
+        if isinstance(stated, PSpline) and stated.start is None and stated.end:
+            stated = dataclasses.replace(stated, start=0.0)
+        for suffix in hazard.suffixes if stated != used else ():
+            yield f"the baseline of {name!r}", [(name, w + suffix) for w in used.names()], True
+    for factor in design.factors():
+        for call in factor.memory.get("transforms", ()):
+            if call.startswith("ns(") and not ("knots=" in call and "boundary=" in call):
+                yield call, [key for key in design.layout.position if factor.code in key[1]], False
+
+
+def _require_stated_knots(design: Design, values: Mapping[Key, float], given: list[Key]) -> None:
+    """Values that are listed one by one, as by ``summary``, may be from a fit with other knots."""
+    for name, keys, is_baseline in _on_learnt_knots(design):
+        listed = [values[key] for key in keys if key in given and key[0] != RANDOM]
+        if len({*listed, *[0.0] * (not is_baseline)}) > 1:
             raise ModelError(
-                f"The weights of the baseline of {name!r} do not say which knots they belong to. "
-                "If they come from a fit, give that as knots=. If you chose them, state the range "
-                "of their evenly spaced knots, as in PSpline(start=0, end=10)."
+                f"The values for {name} do not say which knots they belong to. If they come from a "
+                "fit, give that as knots=. If you chose them for this cohort's knots, give the "
+                "cohort as knots= too."
             )
 
 

@@ -23,7 +23,13 @@ from mcicjm.fits import design_of
 from mcicjm.prediction.landmarks import Landmarks, Sampling, time_scale
 from mcicjm.prediction.risk import Kind, at_times, risk_question
 from mcicjm.results.curves import check_size, curve_table, profile_keys, read_times
-from mcicjm.results.profiles import Profiles, complete_profiles, profile_cohort, typical_values
+from mcicjm.results.profiles import (
+    Profiles,
+    complete_profiles,
+    profile_cohort,
+    typical_values,
+    variables_of,
+)
 from mcicjm.spec.base import is_number
 
 POINTS = 21
@@ -87,6 +93,12 @@ def cumulative_incidence(
         require_cohort(over)
     scale = 1.0 if over is None else time_scale(design, over)
     start, times = incidence_times(design, start, times, scale)
+    later = start * scale > design.clock.start
+    if design.format == 1 and later and design.random_hazards():
+        raise ModelError(
+            "A fit of format 1 does not know whether its subjects entered late, which decides who "
+            "is still at risk at start=. Fit the model again, or use predict_risk with a landmark."
+        )
     if over is None:
         rows = range(len(profiles))
         stated = profiles.notna()
@@ -145,11 +157,15 @@ def incidence_times(
 
 
 def _setting(design: Design, sampling: Sampling, names: Collection[str]) -> Sampling:
-    """With these covariates set, not observed: they then say nothing of the random effects."""
-    draws = sampling.draws.copy()
-    for name in design.covariates.keys() & set(names):
-        for predictor in design.covariates[name].predictors:
-            draws[:, predictor.loading_positions] = 0
+    """With these covariates set, not observed. They must then not move the random effects.
+
+    They would through their own model's loadings, and through those of any that they predict.
+    """
+    draws, chosen = sampling.draws.copy(), set(names)
+    for name, outcome in design.covariates.items():
+        for predictor in outcome.predictors:
+            if chosen & {name, *variables_of(predictor.factors())}:
+                draws[:, predictor.loading_positions] = 0
     return dataclasses.replace(sampling, draws=draws)
 
 

@@ -78,6 +78,12 @@ class Exposure:
         gaps = gaps[gaps > 1e-7 * (self.end - self.start)]
         return float(gaps.min()) if len(gaps) else 0.0
 
+    def most_knots(self) -> float:
+        """How many stretches of follow-up exact times can tell apart, if they lie on a grid."""
+        on_grid = (self.after == self.by).all() and 2 * len(np.unique(self.by)) < len(self.by) > 14
+        step = self.resolution()
+        return (self.end - self.start) / (1.5 * step) if on_grid and step else np.inf
+
     def events_by(self, times: np.ndarray) -> np.ndarray:
         """How many have happened, with each spread over the interval in which it may lie."""
         width = np.maximum(self.by - self.after, self.resolution())

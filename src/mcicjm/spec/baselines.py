@@ -248,7 +248,7 @@ class PSpline(Baseline):
     Parameters
     ----------
     df
-        The number of B-splines.
+        The number of B-splines. It is lowered if the events' times lie on too coarse a grid.
     end
         The last knot; by default the latest exit. Past it the hazard stays level. Stating it fixes
         the knots, which are then evenly spaced unless you give `focus`.
@@ -280,7 +280,8 @@ class PSpline(Baseline):
         learnt = dataclasses.replace(self, start=start, end=self.end or exposure.end)
         if self.end or self.focus:
             return learnt
-        return dataclasses.replace(learnt, focus=choose_focus(exposure, start, self.df))
+        df = int(np.clip(3 + exposure.most_knots(), 4, self.df))
+        return dataclasses.replace(learnt, df=df, focus=choose_focus(exposure, start, df))
 
     @property
     def axis(self) -> Axis:

@@ -216,6 +216,20 @@ def _check_model(label: str, model: JointModel, truth: Design, cohorts: list[Coh
             problem = type(error)(*(f"Model {label!r}: {text}" for text in error.problems))
             continue
         design = Design.learn(model, cohort)[0]
+        counts_from_start = design.selecting_events() or any(
+            link.operator in ("area", "average")
+            for h in design.hazards.values()
+            for link in h.links
+        )
+        if (
+            counts_from_start
+            and abs(design.clock.start - truth.clock.start) > 0.05 * design.clock.span
+        ):
+            raise ModelError(
+                f"The truth's follow-up starts at time {truth.clock.start:g}, but the cohorts' at "
+                f"{design.clock.start:.4g}, so the parameters of {label!r} describe other "
+                "subjects. Make the truth with a cohort whose entry_time= starts where theirs does."
+            )
         if moved := [code for codes in _moved(design, truth).values() for code in codes]:
             warnings.warn(
                 f"In the model {label!r}, {first_few(moved)} takes its knots, centre or reference "
