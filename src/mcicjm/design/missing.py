@@ -201,25 +201,32 @@ def complete(table: Table, incomplete: Sequence[Incomplete], active: np.ndarray)
         values = np.where(
             missing[source], np.array(item.levels, values.dtype)[level], values[source]
         )
-        if item.per_visit:
-            slots, changes = source, {"visit_case": table.visit_case[source]}
-        else:
-            first = starts_of(table.visit_case, len(table))
-            case, rank = ranks_of(np.diff(first)[source])
-            slots = first[source[case]] + rank
-            changes = {"subject": table.subject[source], "visit_case": case}
-        filled = {
-            name: old[slots]
-            if table.kinds[name].per_visit
-            else old
-            if item.per_visit
-            else old[source]
-            for name, old in table.filled.items()
-        }
-        filled[item.name] = values
-        table = dataclasses.replace(table, visit=table.visit[slots], filled=filled, **changes)
+        table = _take_slots(table, source) if item.per_visit else take_cases(table, source)[0]
+        table = dataclasses.replace(table, filled={**table.filled, item.name: values})
         _check_size(table)
     return table
+
+
+def members(starts: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The rows of these groups, end to end: each one's position in ``groups``, and its old row."""
+    position, rank = ranks_of(np.diff(starts)[groups])
+    return position, starts[groups[position]] + rank
+
+
+def _take_slots(table: Table, slots: np.ndarray) -> Table:
+    filled = {k: v[slots] if table.kinds[k].per_visit else v for k, v in table.filled.items()}
+    return dataclasses.replace(
+        table, visit=table.visit[slots], visit_case=table.visit_case[slots], filled=filled
+    )
+
+
+def take_cases(table: Table, source: np.ndarray) -> tuple[Table, np.ndarray]:
+    """The table of these cases, which may repeat, and where each of its slots came from."""
+    case, slots = members(starts_of(table.visit_case, len(table)), source)
+    table = _take_slots(table, slots)
+    filled = {k: v if table.kinds[k].per_visit else v[source] for k, v in table.filled.items()}
+    subject = table.subject[source]
+    return dataclasses.replace(table, subject=subject, visit_case=case, filled=filled), slots
 
 
 def visit_starts(table: Table) -> np.ndarray:

@@ -28,6 +28,7 @@ from mcicjm.inference.prefit import Prefit
 from mcicjm.inference.stand_ins import TOLERANCE, entry_terms
 from mcicjm.inference.startup import collector_paused
 from mcicjm.likelihood.evaluator import quadrature_error
+from mcicjm.likelihood.splitting import Split
 from mcicjm.log import logger
 
 # The acceptance rates to aim for: at first, and after a divergence. Energy errors add up over the
@@ -55,15 +56,27 @@ def _prepare(
     clock: _Clock,
     checked: bool = True,
 ) -> Prefit:
-    with clock.timing("build"):
-        posterior = Posterior(arrays, plan)
-        if extend is not None:
-            with posterior.model:
-                extend(posterior.model)
-    with clock.timing("compile"):
-        prefit = Prefit(posterior)
+    def prefit_of(arrays: Arrays, split: Split | None = None) -> Prefit:
+        with clock.timing("build"):
+            posterior = Posterior(arrays, plan, split)
+            if extend is not None:
+                with posterior.model:
+                    extend(posterior.model)
+        with clock.timing("compile"):
+            return Prefit(posterior)
+
+    prefit = prefit_of(arrays)
     with clock.timing("prefit"):
-        prefit.run(few=checked and extend is None)
+        split = prefit.run()
+    if split and prefit.posterior.effects_are_extended():
+        prefit.unsplit = split.arrays.table.ids(split.copies)
+    elif split:
+        start, prefit = prefit.density.centre, prefit_of(prefit.posterior.arrays, split)
+        with clock.timing("prefit"):
+            prefit.run(start)
+    if checked and extend is None:
+        with clock.timing("prefit"):
+            prefit.use_few()
     return prefit
 
 
@@ -124,6 +137,12 @@ def fit(
             f"A subject's log-likelihood may be off by {error:.2g}, because a hazard changes too "
             "sharply to integrate. Look for terms such as log(time), or for extreme trajectories."
         )
+    if prefit.unsplit:
+        problems.append(
+            f"The readings of id {prefit.unsplit} conflict, which gives their random effects "
+            "several modes. The chains may miss some, because extend= adds a density that depends "
+            "on random_effects. Check those readings, or fit without that addition."
+        )
     idata["sample_stats"].attrs |= {
         "inference_library": "nutpie",
         "tuning_steps": settings.tune,
@@ -179,6 +198,6 @@ def _quadrature_error(prefit: Prefit, trace: Trace) -> float:
     error = float(quadrature_error(arrays, states).max())
     if (few := prefit.posterior.stand_ins) and len(few.subjects) < arrays.n_subjects:
         # Twice the tolerance of their choice counts as much as the limit for one subject.
-        missed = few.error(entry_terms(arrays)([state[0] for state in states]))
+        missed = few.error(entry_terms(prefit.posterior.plain)([state[0] for state in states]))
         error = max(error, MOST_QUADRATURE_ERROR * missed / (2 * TOLERANCE))
     return error

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+from pytensor.gradient import disconnected_grad
+from pytensor.graph.traversal import ancestors
 
 from mcicjm.design import Arrays
 from mcicjm.design.parameters import PriorPlan
@@ -15,6 +17,7 @@ from mcicjm.inference import priors
 from mcicjm.inference.stand_ins import StandIns
 from mcicjm.likelihood import Density, Graph, kernels, selection
 from mcicjm.likelihood.graph import Store
+from mcicjm.likelihood.splitting import Split
 
 
 class Posterior:
@@ -22,6 +25,8 @@ class Posterior:
 
     Attributes
     ----------
+    plain, arrays
+        The cohort before and after any ``split`` of its cases by mode.
     coordinates
         The library's own population-level free variables.
     local
@@ -31,13 +36,15 @@ class Posterior:
     effects
         The random effects, shaped (effects, cases).
     case_shares
-        The posterior of each case within its subject, if some subjects have several.
+        The posterior of each case within its subject, if some subjects have several. After a
+        split it is 1 for the case that has been drawn.
     stand_ins
         The subjects who give the selection term's denominator, if only its sum is needed.
     """
 
-    def __init__(self, arrays: Arrays, plan: PriorPlan) -> None:
-        self.arrays, self.plan, design = arrays, plan, arrays.design
+    def __init__(self, arrays: Arrays, plan: PriorPlan, split: Split | None = None) -> None:
+        self.plain, self.plan, self.split, design = arrays, plan, split, arrays.design
+        self.arrays = arrays = split.arrays if split else arrays
         self.local: list[Any] = []
         with pm.Model() as self.model:
             free, self.coordinates = priors.add_parameters(plan, design)
@@ -52,11 +59,13 @@ class Posterior:
                 prior = self._add_effects(free)
             self.density = Density(self.graph, self.effects, self.root)
             whole = bool(arrays.timeline.before_entry) and not design.incomplete
-            self.stand_ins = StandIns.everyone(arrays) if whole else None
+            self.stand_ins = StandIns.everyone(self.plain) if whole else None
             total, self.case_shares = self.density.total(prior, normalised=not whole)
             if whole:
                 total -= self._entry_total(self.graph.data)
             pm.Potential("likelihood", total)
+            if split:
+                self._draw_cases()
             self._name_results()
         self.own_names = set(self.model.named_vars)
 
@@ -87,7 +96,22 @@ class Posterior:
         if (basis != np.eye(size)).any():
             self.effects = graph.product("effect_basis", basis, self.effects)
             self.root = graph.product("effect_basis", basis, root)
+        if self.split:
+            self.use_sites(self.split.sites)
+            prior += self.split.log_weights(graph, self.effects)
         return prior
+
+    def _draw_cases(self) -> None:
+        """Pick each subject's case by a variable of the model, so that its effects are one too."""
+        starts, subject = self.arrays.case_starts, self.arrays.table.subject
+        several = np.diff(starts) > 1
+        self.model.add_coord("split_subject", self.arrays.table.cohort.ids[several].to_list())
+        self.local.append(pm.Normal("case_pick", dims="split_subject"))
+        uniform = pt.full(len(several), 0.5)[several].set(pt.erfc(self.local[-1] / 2**0.5) / 2)
+        passed = disconnected_grad(self.case_shares).cumsum() < subject + uniform[subject]
+        ranks = pt.zeros(len(several), "int64")[subject].inc(passed)
+        self._drawn = pt.minimum(starts[:-1] + ranks, starts[1:] - 1)
+        self.case_shares = pt.zeros(len(subject))[self._drawn].set(1.0)
 
     def use_sites(self, sites: np.ndarray) -> None:
         """Whiten by these sites, which concern the random effects of the formulas."""
@@ -106,8 +130,15 @@ class Posterior:
             else:
                 self.model.add_coord(dimension(members[0]), [member.label for member in members])
                 pm.Deterministic(name, self.parameters[positions], dims=dimension(members[0]))
-        if self.arrays.design.effects and self.case_shares is None:
-            pm.Deterministic(EFFECTS, self.effects.T, dims=("subject", "effect"))
+        if self.arrays.design.effects and len(self.plain.table) == self.plain.n_subjects:
+            effects = self.effects[:, self._drawn] if self.split else self.effects
+            pm.Deterministic(EFFECTS, effects.T, dims=("subject", "effect"))
+
+    def effects_are_extended(self) -> bool:
+        """Whether a density that was added to the model depends on the random effects."""
+        terms = [*self.model.basic_RVs, *self.model.potentials]
+        added = [term for term in terms if term.name not in self.own_names]
+        return self.effects in ancestors(added)
 
     def as_values(self, outputs: list[Any]) -> list[Any]:
         """These tensors as functions of the sampler's unconstrained variables."""
@@ -119,13 +150,20 @@ class Posterior:
         def own(name: str, value: np.ndarray) -> Any:
             return store(f"stand_in_{name}", value)
 
-        graph = Graph(self.stand_ins.of(self.arrays), self.graph.parameters, {}, own, True)
+        graph = Graph(self.stand_ins.of(self.plain), self.graph.parameters, {}, own, True)
         weights = graph.data("weights", self.stand_ins.weights)
         return (weights * selection.log_mean_survival(graph, self.root)).sum()
 
     def use_quadrature(self, arrays: Arrays) -> None:
         """Swap in the same cohort on other panels."""
         self.arrays = arrays
+        if self.split:  # The copies of a case must have the same likelihood.
+            splits = np.zeros(len(self.plain.table), int)
+            np.maximum.at(splits, self.split.source, arrays.timeline.splits)
+            self.plain = self.plain.with_quadrature(splits)
+            self.arrays = arrays = arrays.with_quadrature(splits[self.split.source])
+        else:
+            self.plain = arrays
         graph = Graph(arrays, self.graph.parameters, self.noise, self._replace, True)
         Density(graph, self.effects, self.root).total(pt.zeros(1), normalised=not self.stand_ins)
 

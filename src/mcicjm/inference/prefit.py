@@ -17,6 +17,8 @@ from mcicjm.inference.search import Search
 from mcicjm.inference.stand_ins import StandIns, choose_stand_ins
 from mcicjm.likelihood import Evaluator, Sites, interpret
 from mcicjm.likelihood.evaluator import refine
+from mcicjm.likelihood.rivals import has_rivals
+from mcicjm.likelihood.splitting import Split, split_modes
 
 MOST_ROUNDS = 40
 
@@ -25,10 +27,12 @@ class Prefit:
     """Compiles a posterior's density and tunes its coordinates.
 
     ``extra`` are the free variables that the user added; they stay at their initial values here.
+    ``unsplit`` names the subjects with modes that the sampler is left to find by itself.
     """
 
     def __init__(self, posterior: Posterior) -> None:
         self.posterior, model = posterior, posterior.model
+        self.unsplit, self._rng = "", np.random.default_rng(0)
         own = [item.variable for item in posterior.coordinates]
         self.extra = [rv for rv in model.free_RVs if rv not in (*own, *posterior.local)]
         if other := [rv.name for rv in self.extra if rv.dtype != "float64"]:
@@ -94,14 +98,17 @@ class Prefit:
         parameters, effects, *noise = self._state(*self.density.unpack(point))
         return parameters, effects, dict(zip(self.posterior.noise, noise, strict=True))
 
-    def run(self, few: bool = False) -> None:
+    def run(self, start: np.ndarray | None = None) -> Split | None:
         """Refit the subjects' sites and step the parameters, in turn, until neither changes.
 
-        With ``few``, stand-ins take over the selection term, which the caller must then check.
+        Returns the split by mode that the cases turn out to need. A posterior that has been split
+        keeps its sites, and should ``start`` from the population coordinates where they were made.
         """
-        posterior, density, rng = self.posterior, self.density, np.random.default_rng(0)
-        search = self._search = Search(density, self._start, self._free, self._sizes, rng)
-        sites = Sites(Evaluator(posterior.arrays)) if posterior.arrays.design.effects else None
+        posterior, density, rng = self.posterior, self.density, self._rng
+        start = self._start if start is None else start
+        search = self._search = Search(density, start, self._free, self._sizes, rng)
+        fitted = posterior.arrays.design.effects and not posterior.split
+        sites = Sites(Evaluator(posterior.arrays)) if fitted else None
         for round in range(MOST_ROUNDS):
             if sites:
                 vector, _, noise = self.state(search.centre())
@@ -114,13 +121,21 @@ class Prefit:
                 break
         search.decorrelate()
         self.refine([self.draw(rng, spread=1.0) for _ in range(4)])
-        if few and posterior.stand_ins:
+        if not (sites and has_rivals(sites)):
+            return None
+        vector, _, noise = self.state(np.r_[0 * start, search.centre()[len(start) :]])
+        sites.update(vector, 2, noise)
+        return split_modes(posterior.arrays, sites, vector, noise)
 
-            def parameters() -> np.ndarray:
-                return self.state(self.draw(rng, spread=1.5))[0]
+    def use_few(self) -> None:
+        """Let stand-ins take over any selection term, which the caller must then check."""
 
-            posterior.use_stand_ins(choose_stand_ins(posterior.arrays, parameters))
-            density.refresh()
+        def parameters() -> np.ndarray:
+            return self.state(self.draw(self._rng, spread=1.5))[0]
+
+        if self.posterior.stand_ins:
+            self.posterior.use_stand_ins(choose_stand_ins(self.posterior.plain, parameters))
+            self.density.refresh()
 
     def refine(self, points: Sequence[np.ndarray]) -> None:
         """Make the quadrature accurate at these points of the sampler."""
@@ -128,7 +143,7 @@ class Prefit:
         if arrays is not self.posterior.arrays:
             self.posterior.use_quadrature(arrays)
         if self.posterior.stand_ins:
-            self.posterior.use_stand_ins(StandIns.everyone(arrays))
+            self.posterior.use_stand_ins(StandIns.everyone(self.posterior.plain))
         self.density.refresh()
 
     def draw(self, rng: np.random.Generator, spread: float) -> np.ndarray:

@@ -5,8 +5,9 @@ believe puts the random effects somewhere else: at another mode, or along a ridg
 reading leaves free. This search lists those places as normal distributions. It fits subsets of a
 marker's readings by reweighted least squares, and starts again from each good fit that is new.
 
-It sees only the readings, at one parameter vector, and only roughly. ``mixtures.py`` weighs what it
-finds by the full likelihood, so a needless candidate costs time and never accuracy.
+It sees only the readings, at one parameter vector, and only roughly. ``mixtures.py`` and
+``splitting.py`` weigh what it finds by the full likelihood, so a needless candidate costs time and
+never accuracy.
 """
 
 from __future__ import annotations

@@ -72,6 +72,7 @@ class Rivals:
                 without[k] = np.zeros_like(more), np.zeros_like(more)
         sites.solve(without)
         centre, factor = sites.mean.T - mean, np.linalg.cholesky(sites.covariance)
+        self._without = sites.mean.T, factor
         sites.solve(tight)
         self.sites, root = sites.sites, _root(sites.covariance)
         # From the usual coordinates, and from those of the search, to the tight ones.
@@ -93,6 +94,17 @@ class Rivals:
     def __contains__(self, subject: int) -> bool:
         """Whether the subject has any Student-t reading."""
         return self._starts[subject] in self._places
+
+    def places(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Log masses, and the random effects' means and covariances, on axes (places, cases)."""
+        centre, factor = self._without
+        shape = max((len(own.mean) for own in self._places.values()), default=1), *centre.shape
+        log_mass, mean = np.full(shape[:2], -np.inf), np.zeros(shape)
+        covariance = np.zeros((*shape, shape[2]))
+        for case, own in self._places.items():
+            at = slice(len(own.mean)), case
+            log_mass[at], mean[at], covariance[at] = own.log_mass, own.mean, own.covariance
+        return log_mass, centre + np.matvec(factor, mean), factor @ covariance @ factor.mT
 
     def trial(self, subject: int, single: Proposals) -> Mixture:
         """The mixture that tests a subject's single proposal against its rivals."""

@@ -78,8 +78,8 @@ class Sites:
     """The sites of a cohort's cases. ``update`` improves them, and ``sites`` feeds ``pack_sites``.
 
     ``mean`` (effects, cases) and ``covariance`` (cases, effects, effects) describe the random
-    effects under the sites and their prior. ``quadratics`` are the precision and the linear term
-    of the rows of each of the ``messages``, and ``loadings`` turn effects into features.
+    effects under the sites and the precision ``prior``. ``quadratics`` are the precision and the
+    linear term of the rows of each of the ``messages``. ``loadings`` turn effects into features.
     """
 
     def __init__(self, evaluator: Evaluator) -> None:
@@ -100,8 +100,15 @@ class Sites:
         self.mean = np.zeros((size, len(table)))
 
     def update(
-        self, parameters: np.ndarray, rounds: int, noise: Mapping[str, np.ndarray] | None = None
+        self,
+        parameters: np.ndarray,
+        rounds: int,
+        noise: Mapping[str, np.ndarray] | None = None,
+        around: tuple[np.ndarray, np.ndarray] | None = None,
     ) -> None:
+        """Go on from the current sites, or from ``around``: each case's mean and covariance."""
+        if around:
+            self.mean = around[0].T
         fixed, covariates = self._before(parameters, self.mean, noise=noise)
         loadings = np.zeros((fixed.shape[1], len(fixed), len(self.mean)))
         for predictor in self.design.predictors():
@@ -109,8 +116,11 @@ class Sites:
                 weight = parameters[term.parameter] * covariates[term.covariate]
                 loadings[:, term.target, term.latent] += weight
         inverse = np.linalg.inv(self.design.covariance_factor(parameters))
-        self._fixed, self.loadings, self._prior = fixed, loadings, inverse.T @ inverse
+        self._fixed, self.loadings, self.prior = fixed, loadings, inverse.T @ inverse
         features = self.solve([(m.precision, m.linear) for m in self.messages])
+        if around:
+            self.mean, self.covariance = around[0].T, around[1]
+            features = fixed + np.matvec(loadings, around[0]).T
         for _ in range(rounds):
             spread = loadings @ self.covariance @ loadings.mT
             for messages in self.messages:
@@ -121,7 +131,7 @@ class Sites:
     def solve(self, quadratics: list[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
         """Make the sites from these, at the last update's parameters. Gives the mean features."""
         self.quadratics = quadratics
-        fixed, loadings, prior = self._fixed, self.loadings, self._prior
+        fixed, loadings, prior = self._fixed, self.loadings, self.prior
         cases, size = loadings.shape[:2]
         quadratic, linear = np.zeros((cases, size, size)), np.zeros((cases, size, 1))
         for m, (own_precision, own_linear) in zip(self.messages, quadratics, strict=True):
