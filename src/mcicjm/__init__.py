@@ -12,6 +12,7 @@ from mcicjm.errors import (
     ModelError,
     SamplingInterrupted,
 )
+from mcicjm.evaluation.local import check_hazards, recalibrate
 from mcicjm.evaluation.scores import (
     CrossValidation,
     accuracy,
@@ -58,6 +59,7 @@ from mcicjm.results import (
     hazard_ratios,
     imputed,
     mean_trajectory,
+    model_of,
     observed_incidence,
     prior_table,
     random_effects,
@@ -133,6 +135,7 @@ __all__ = [
     "audit",
     "baseline_hazard",
     "calibration",
+    "check_hazards",
     "check_sensitivity",
     "compare",
     "cross_validate",
@@ -153,6 +156,7 @@ __all__ = [
     "loo",
     "marker_residuals",
     "mean_trajectory",
+    "model_of",
     "observed_incidence",
     "plan_exams",
     "plots",
@@ -162,6 +166,7 @@ __all__ = [
     "predictive_check",
     "prior_table",
     "random_effects",
+    "recalibrate",
     "refit_loo",
     "roc",
     "save",

@@ -1,5 +1,6 @@
 """Predictive checks and residuals must pass a true model under informative drop-out."""
 
+import json
 from dataclasses import replace
 
 import matplotlib.pyplot as plt
@@ -12,7 +13,8 @@ from scipy import stats
 import mcicjm as jm
 from mcicjm.design import Design
 from mcicjm.evaluation.studies.replicates import Replicator
-from mcicjm.fits import design_of, parameter_draws
+from mcicjm.fits import design_of, make_fit, parameter_draws
+from mcicjm.fits.totals import TOTALS, cohort_totals
 from mcicjm.plots import checks as plots
 
 MODEL = jm.JointModel(
@@ -244,5 +246,58 @@ def test_refusals(simulated):
         jm.predictive_check(at(), simulated.cohort, draws=5)
     with pytest.raises(jm.DataError, match="status"):
         jm.predictive_check(at(), jm.Cohort(subjects(30)))
-    with pytest.raises(jm.ModelError, match="nothing about its subjects"):
-        jm.marker_residuals(at(), simulated.cohort)
+
+
+def test_residuals_of_new_subjects_ignore_the_fits_own_although_their_ids_are_the_same(simulated):
+    fit = MODEL.at(VALUES, simulated.cohort)
+    other, truth = jm.simulate(fit, subjects(400), **PLAN, random_seed=2)
+    table = jm.marker_residuals(with_effects(fit, simulated.truth), other)
+    pd.testing.assert_frame_equal(table, jm.marker_residuals(fit, other))
+    assert stats.kstest(table["quantile_residual"], "norm").pvalue > 0.01
+    drawn = jm.event_residuals(fit, other)["residual"]
+    known = jm.event_residuals(with_effects(MODEL.at(VALUES, other), truth), other)["residual"]
+    assert np.corrcoef(drawn, known)[0, 1] > 0.9
+    assert abs(stats.ttest_1samp(drawn, 0).statistic) < 2.5
+
+
+def test_residuals_of_new_subjects_whose_covariates_have_gaps():
+    people, rng = subjects(200, arm=["a", "b"] * 100), np.random.default_rng(3)
+    visits = people[["id"]].merge(pd.DataFrame({"time": np.arange(4.0)}), how="cross")
+    visits["lab"] = rng.choice(["p", "q"], 800)
+    signal = (people["x"] + 2 * (people["arm"] == "b") + rng.normal(0, 0.5, 200)).to_numpy()
+    visits["y"] = signal.repeat(4) + 2 * (visits["lab"] == "q") + rng.normal(0, 0.3, 800)
+    for table, name in [(people, "x"), (people, "arm"), (visits, "lab")]:
+        table[name] = table[name].mask(rng.random(len(table)) < 0.2)
+    cohort = jm.Cohort(people, visits)
+    model = jm.JointModel({"y": jm.Marker("y ~ x + arm + lab")}, missing="model")
+    keys = [p.key for p in Design.learn(model, cohort)[0].layout.parameters]
+    values = {key: 1.0 if key[1] == "sigma" else 0.5 * key[1].startswith("sd") for key in keys}
+    values |= {("y", "x"): 1, ("y", "arm[T.b]"): 2, ("y", "lab[T.q]"): 2, ("y", "sigma"): 0.3}
+    fit = model.at(values, cohort)
+    table = pd.concat([jm.marker_residuals(fit, cohort, random_seed=seed) for seed in range(3)])
+    assert table["observed"].tolist() == visits["y"].tolist() * 3
+    assert stats.kstest(table["quantile_residual"], "norm").statistic < 1.36 / np.sqrt(800)
+
+
+def test_each_of_many_categories_has_a_mean_residual_of_its_own(simulated):
+    centre = pd.Series(np.arange(400) % 25).map("centre {:02d}".format)
+    cohort = simulated.cohort.with_column("subjects", "centre", centre)
+    means = plots.event_residuals(at(), cohort, "centre", event="death").containers[0].lines[0]
+    residual = jm.event_residuals(at(), cohort, event="death")["residual"]
+    assert list(means.get_ydata()) == pytest.approx(list(residual.groupby(centre).mean()))
+    assert means.get_linestyle() == "None"
+
+
+def test_p_values_of_the_fitted_cohort_do_not_pile_up_near_one():
+    """The posterior of a rate is known, so no sampler is needed."""
+    model, found = jm.JointModel(events={"death": jm.Event("1", jm.Exponential())}), []
+    for seed in range(12):
+        rng = np.random.default_rng(seed)
+        time = rng.exponential(8, 100)
+        people = subjects(100, status=time < 2).assign(time=np.minimum(time, 2))
+        design, cohort = Design.learn(model, jm.Cohort(people))
+        rates = rng.gamma(people["status"].sum(), 1 / people["time"].sum(), 50)
+        fit = make_fit(design, np.c_[np.ones(50), np.zeros(50), np.log(rates)][None])
+        fit["posterior"].attrs[TOTALS] = json.dumps(cohort_totals(design, cohort))
+        found.append(jm.predictive_check(fit, cohort, draws=20, random_seed=seed)["p_value"][0])
+    assert np.mean(found) == pytest.approx(11 / 21, abs=2 * 0.29 / np.sqrt(12))

@@ -48,6 +48,7 @@ FITTING = {
 # These hold the whole of each record against a fit.
 SCORING = {
     "accuracy": lambda c: jm.accuracy(c.fit.isel(draw=[0]), c.cohort, c.year, [2 * c.year]),
+    "check_hazards": lambda c: jm.check_hazards(c.fit, c.cohort).tests,
     "check_sensitivity": lambda c: jm.check_sensitivity(c.fit, c.cohort),
     "compare": lambda c: jm.compare({"only": c.fit}, c.cohort, samples=4),
     "event_residuals": lambda c: jm.event_residuals(c.fit, c.cohort, draws=2),
@@ -57,6 +58,7 @@ SCORING = {
     "loo": lambda c: jm.loo(c.fit, c.cohort, samples=4),
     "marker_residuals": lambda c: jm.marker_residuals(c.fit, c.cohort, draws=2),
     "predictive_check": lambda c: jm.predictive_check(c.fit, c.cohort, draws=20),
+    "recalibrate": lambda c: jm.recalibrate(c.fit, c.cohort, draws=2, random_seed=0),
     "refit_loo": lambda c: jm.refit_loo(c.loo, c.model, c.cohort, ids=_first(c), **ALONE),
     "score_exams": lambda c: jm.score_exams(c.fit, c.cohort, **FEW),
     "score_risks": lambda c: jm.score_risks(c.fit, c.cohort, c.year, [2 * c.year], **FEW),
@@ -137,6 +139,7 @@ def no_sampling():
     ):
         # Made-up draws and a dozen subjects give cause for these.
         warnings.simplefilter("ignore", jm.ConvergenceWarning)
+        warnings.filterwarnings("ignore", "The new level", jm.DataWarning)
         yield
 
 

@@ -7,6 +7,7 @@ import dataclasses
 import itertools
 import json
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,13 @@ from mcicjm.design.origins import recentring
 from mcicjm.design.outcomes import Outcome
 from mcicjm.design.parameters import ONE
 from mcicjm.design.predictors import Catalogue, Predictor, Term, term_table
+from mcicjm.design.ranges import (
+    Range,
+    check_time_unit,
+    learn_pace,
+    learn_ranges,
+    warn_of_other_units,
+)
 from mcicjm.design.responses import Response
 from mcicjm.errors import ModelError, Problems
 from mcicjm.spec import (
@@ -144,7 +152,20 @@ class Design:
         require_cohort(cohort)
         if self.unit and cohort.unit and cohort.unit != self.unit:
             cohort = cohort.in_unit(self.unit)
-        return align(self.model, settle_entry(self, cohort))
+        check_time_unit(self, cohort)
+        cohort = align(self.model, settle_entry(self, cohort))
+        warn_of_other_units(self, cohort)
+        return cohort
+
+    @cached_property
+    def ranges(self) -> dict[str, Range]:
+        """Where most fitted values lay, by numeric covariate and marker column."""
+        return {name: Range(*ends) for name, ends in self._memory.get("ranges", {}).items()}
+
+    @property
+    def pace(self) -> float | None:
+        """The usual time between the fitted visits, as ``learn_pace`` gives it."""
+        return self._memory.get("pace")
 
     def read_between(self, marker: str) -> tuple[float, float]:
         """The times of a marker's first and last fitted readings, or else those of follow-up."""
@@ -223,6 +244,8 @@ class Design:
         cohort, baselines = table.cohort, memory.setdefault("baselines", {})
         read_at = {name: cohort.visit_time[rows] for name, rows in observed.items() if rows.any()}
         memory.setdefault("read_between", {n: (t.min(), t.max()) for n, t in read_at.items()})
+        memory["ranges"] = learn_ranges(self, cohort) | memory.get("ranges", {})
+        memory.setdefault("pace", learn_pace(cohort))
         for name, event in model.events.items():
             exposure = exposure_to(name, name == model.hidden, cohort, self.clock)
             with problems.collect():

@@ -1,7 +1,7 @@
 """Plots. Each takes ``ax=`` and returns it, and matplotlib is imported only when one is drawn."""
 
 from mcicjm.plots.accuracy import calibration, decision_curve, roc
-from mcicjm.plots.checks import event_residuals, marker_residuals, predictive_check
+from mcicjm.plots.checks import check_hazards, event_residuals, marker_residuals, predictive_check
 from mcicjm.plots.cohort import exams, observed_incidence, trajectories
 from mcicjm.plots.fits import baseline_hazard, fitted_trajectories, forest, mean_trajectory
 from mcicjm.plots.prediction import frontier, patient
@@ -11,6 +11,7 @@ from mcicjm.plots.sweeps import sensitivity_check, sweep
 __all__ = [
     "baseline_hazard",
     "calibration",
+    "check_hazards",
     "decision_curve",
     "event_residuals",
     "exams",

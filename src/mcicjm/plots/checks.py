@@ -1,4 +1,4 @@
-"""Plots of predictive checks and of residuals."""
+"""Plots of predictive checks, of residuals, and of the checks of a hazard's form."""
 
 from __future__ import annotations
 
@@ -10,8 +10,12 @@ import xarray as xr
 from scipy import special
 
 from mcicjm.data import Cohort
+from mcicjm.design import Design
+from mcicjm.design.expressions import variable_name
+from mcicjm.design.frames import label as level_name
 from mcicjm.errors import DataError, ModelError, suggest
 from mcicjm.evaluation import studies
+from mcicjm.evaluation.local.assumptions import PROPORTIONAL, HazardChecks
 from mcicjm.fits import design_of
 from mcicjm.plots.drawing import GREY, axes, band, colour, legend, plain, time_label
 from mcicjm.plots.panels import Panels, one_of, panels, require
@@ -128,10 +132,17 @@ def event_residuals(
     where, values = cohort.variable(against)
     if where != "subjects":
         raise DataError(f"{against!r} changes between visits. Give a baseline covariate.")
+    if against in _coded_as_numbers(design_of(idata)) and values.dtype == float:
+        values = values.astype("category").cat.rename_categories(level_name)
     ax = axes(ax)
     _scatter(ax, values.reset_index(drop=True), table["residual"], plain(against))
     ax.set_ylabel(f"Martingale residual of {plain(event)}")
     return ax
+
+
+def _coded_as_numbers(design: Design) -> set[str | None]:
+    """The columns that the model takes as categories, as in ``C(centre)``."""
+    return {variable_name(f.expression.tree) for f in design.factors() if f.is_category}
 
 
 def _scatter(ax: Axes, x: pd.Series, residual: pd.Series, label: str) -> None:
@@ -139,15 +150,61 @@ def _scatter(ax: Axes, x: pd.Series, residual: pd.Series, label: str) -> None:
     if missing := int(x.isna().sum()):
         label += f" ({missing} not known)"
         x, residual = x.dropna(), residual[x.notna()]
-    if isinstance(x.dtype, pd.CategoricalDtype):
-        ax.set_xticks(range(len(x.cat.categories)), [plain(level) for level in x.cat.categories])
+    labelled = isinstance(x.dtype, pd.CategoricalDtype)
+    if labelled:
+        names = [plain(level) for level in x.cat.categories]
+        ax.set_xticks(range(len(names)), names, rotation=90 * (len(names) > _GROUPS))
         x = x.cat.codes
-    groups = x if x.nunique() <= _GROUPS else np.ceil(x.rank(pct=True) * _GROUPS)
-    means = residual.groupby(groups)
+    # Categories have no order, so neither are neighbours pooled nor are their means joined.
+    apart = labelled or x.nunique() <= _GROUPS
+    groups = x if apart else np.ceil(x.rank(pct=True) * _GROUPS)
+    means, style = residual.groupby(groups), "o" if labelled else "o-"
     ax.axhline(0, color="black", linewidth=0.8)
     alpha = min(0.5, 20 / max(len(x), 1) ** 0.5)
     ax.plot(x, residual, ".", color=GREY, markersize=3, alpha=alpha, rasterized=True, zorder=1)
     ax.errorbar(
-        x.groupby(groups).mean(), means.mean(), 2 * means.sem(), fmt="o-", color=colour(1), ms=4
+        x.groupby(groups).mean(), means.mean(), 2 * means.sem(), fmt=style, color=colour(1), ms=4
     )
     ax.set_xlabel(label)
+
+
+def check_hazards(
+    result: HazardChecks,
+    check: str | None = None,
+    event: str | None = None,
+    term: str | None = None,
+    *,
+    ax: Panels = None,
+) -> Panels:
+    """Each term's log hazard ratio by period, and each link's curve, over what the model assumes.
+
+    Parameters
+    ----------
+    result
+        That of ``mcicjm.check_hazards``.
+    check, event, term
+        Only ``"proportional hazards"`` or ``"linear link"``, this event, or this term.
+    ax
+        As many axes as there are panels. By default, those of a new figure.
+    """
+    require(isinstance(result, HazardChecks), "check_hazards")
+    if (table := result.curves).empty:
+        raise DataError("No test could be made, so there is nothing to plot. See the notes.")
+    for option, value in {"check": check, "event": event, "term": term}.items():
+        if value is not None:
+            table = table[table[option] == one_of(option, value, table[option].unique())]
+    curves = table.groupby(["event", "check", "term", "column"], sort=False)
+    (ax, each), p_values = panels(ax, len(curves)), result.tests["p_value"].to_dict()
+    for own, ((owner, kind, name, column), rows) in zip(each, curves, strict=True):
+        x, values = rows["x"].to_numpy(), rows[["estimate", "lower", "upper", "assumed"]].to_numpy()
+        labels = plain(column), "Log hazard ratio against the median"
+        if kind == PROPORTIONAL:
+            x, values = rows[["x", "until"]].to_numpy().ravel(), values.repeat(2, axis=0)
+            labels = time_label(result.unit), f"Log hazard ratio of {plain(column)}"
+        band(own, x, values[:, 0], values[:, 1], values[:, 2], colour(0), "estimated")
+        own.plot(x, values[:, 3], "--", color="black", linewidth=1, label="assumed")
+        own.set(xlabel=labels[0], ylabel=labels[1])
+        title = f"{plain(owner)}: {kind} (p = {p_values[owner, kind, name]:.2g})"
+        own.set_title(title, fontsize="medium")
+    legend(each[0])
+    return ax

@@ -19,6 +19,7 @@ from mcicjm.results import observed_incidence
 from mcicjm.results.curves import curve_times
 from mcicjm.results.draws import pick_draws
 from mcicjm.results.intervals import interval
+from mcicjm.results.sampled import was_fitted
 from mcicjm.spec.seeds import generator
 
 FEWEST_DRAWS = 20
@@ -64,7 +65,9 @@ def predictive_check(
     pandas.DataFrame
         The columns check, name (of the marker or event), x, observed, predicted (the replicates'
         median), lower, upper and p_value. That is one number for a whole curve: the share of
-        replicates that lie at least as far from the others as the cohort does. The checks are:
+        replicates that lie at least as far from the others as the cohort does. For the fitted
+        cohort those replicates all come from one draw, chosen at random, which makes the p-value
+        uniform under a right model. The checks are:
 
         - ``"distribution"``: the share of a marker's readings at or below x;
         - ``"trend"`` and ``"spread"``: their mean and SD around time x;
@@ -90,10 +93,34 @@ def predictive_check(
     measure = _statistics(design, cohort, replicator.endings)
     if not (observed := measure(cohort)):
         raise DataError("The cohort has too few readings, exams and subjects to check anything.")
+    replicates = _replicate(replicator, measure, np.arange(count) % len(vectors), rng)
+    rivals = replicates
+    if len(vectors) > 1 and was_fitted(idata, cohort):
+        # The fit has moved towards its own cohort, which so lies amid the replicates of all draws.
+        # One draw is as good as the truth: the cohort is then just one more of its replicates.
+        rivals = _replicate(replicator, measure, np.full(count, rng.integers(len(vectors))), rng)
+    tables = []
+    for key, (x, seen) in observed.items():
+        values, others = (np.array([own[key][1] for own in kind]) for kind in (replicates, rivals))
+        columns = {"check": key[0], "name": key[1], "x": x, "observed": seen}
+        own = pd.DataFrame(columns | _band(values, prob))
+        tables.append(own.assign(p_value=_p_value(seen, others)))
+    table = pd.concat(tables, ignore_index=True)
+    table.attrs["unit"] = design.unit
+    table.attrs["scales"] = {name: r.factor.code for name, r in design.responses.items()}
+    return table
+
+
+def _replicate(
+    replicator: Replicator,
+    measure: Callable[[Cohort], Curves],
+    draws: np.ndarray,
+    rng: np.random.Generator,
+) -> list[Curves]:
     replicates, failures = [], []
-    for k in range(count):
+    for draw in draws:
         try:
-            replicates.append(measure(replicator(k % len(vectors), rng)))
+            replicates.append(measure(replicator(draw, rng)))
         except InputError as error:
             # Only the words are kept: a traceback would hold on to the whole simulation.
             failures.append(str(error))
@@ -103,31 +130,28 @@ def predictive_check(
         raise ModelError(f"Most draws give no cohort. The first: {failures[0]}")
     if failures:
         warnings.warn(
-            f"{len(failures)} of {count} draws give no cohort and are left out, so the intervals "
-            f"are too narrow. Under a prior, that means it is too wide. The first: {failures[0]}",
-            stacklevel=2,
+            f"{len(failures)} of {len(draws)} draws give no cohort and are left out, so the "
+            "intervals are too narrow. Under a prior, that means it is too wide. The first: "
+            f"{failures[0]}",
+            stacklevel=3,
         )
-    tables = []
-    for (check, name), (x, seen) in observed.items():
-        values = np.array([replicate[check, name][1] for replicate in replicates])
-        columns = {"check": check, "name": name, "x": x, "observed": seen}
-        tables.append(pd.DataFrame(columns | _compare(seen, values, prob)))
-    table = pd.concat(tables, ignore_index=True)
-    table.attrs["unit"] = design.unit
-    table.attrs["scales"] = {name: r.factor.code for name, r in design.responses.items()}
-    return table
+    return replicates
 
 
-def _compare(seen: np.ndarray, values: np.ndarray, prob: float) -> dict[str, np.ndarray]:
+def _band(values: np.ndarray, prob: float) -> dict[str, np.ndarray]:
     # A point is empty in a replicate where nobody was left to measure.
-    replicates, together = pd.DataFrame(values), pd.DataFrame(np.vstack([seen, values]))
+    replicates = pd.DataFrame(values)
     ends = {"predicted": 0.5, "lower": (1 - prob) / 2, "upper": (1 + prob) / 2}
-    # The cohort is standardised along with its replicates, so that its rank among them is fair.
-    distance = (((together - together.mean()) / together.std()) ** 2).mean(axis=1).fillna(0)
     # From a handful of replicates, the interval would be narrowest just where least is known.
     enough = replicates.count() >= FEWEST_DRAWS / 2
-    columns = {name: replicates.quantile(q).where(enough).to_numpy() for name, q in ends.items()}
-    return columns | {"p_value": (distance >= distance[0]).mean()}
+    return {name: replicates.quantile(q).where(enough).to_numpy() for name, q in ends.items()}
+
+
+def _p_value(seen: np.ndarray, values: np.ndarray) -> float:
+    """The cohort is standardised along with its replicates, so that its rank among them is fair."""
+    together = pd.DataFrame(np.vstack([seen, values]))
+    distance = (((together - together.mean()) / together.std()) ** 2).mean(axis=1).fillna(0)
+    return float((distance >= distance[0]).mean())
 
 
 def _statistics(design: Design, cohort: Cohort, endings: list[str]) -> Callable[[Cohort], Curves]:

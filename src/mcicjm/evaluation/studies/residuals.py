@@ -1,4 +1,4 @@
-"""Residuals of readings and of events, given each subject's fitted random effects.
+"""Residuals of readings and of events, given each subject's random effects.
 
 A joint draw of the parameters and random effects is, under a true model, as good as the truth. So
 residuals at a draw have their textbook distribution however informative the drop-out is.
@@ -14,14 +14,13 @@ import xarray as xr
 from scipy import special
 
 from mcicjm.data import Cohort
-from mcicjm.design import Design, make_arrays
-from mcicjm.design.hazards import Hazard
+from mcicjm.design import make_arrays
+from mcicjm.design.variants import baseline_moves
 from mcicjm.errors import DataError
 from mcicjm.fits import design_of
-from mcicjm.results import fitted_trajectories
 from mcicjm.results.curves import choose
 from mcicjm.results.draws import scalars
-from mcicjm.results.fitted import FittedDraws
+from mcicjm.results.sampled import draws_for
 from mcicjm.spec import Family
 from mcicjm.spec.seeds import generator
 
@@ -43,7 +42,8 @@ def marker_residuals(
     Parameters
     ----------
     idata, cohort
-        A fit that holds its subjects, and the fitted cohort or some of it.
+        A fit, and the fitted cohort or any other. Subjects whom the fit does not hold have their
+        random effects drawn given their whole records.
     marker
         One marker. By default, all.
     draws
@@ -63,36 +63,42 @@ def marker_residuals(
     from mcicjm.likelihood import Evaluator
 
     design, rng = design_of(idata), generator(random_seed)
-    markers, fitted = choose("marker", marker, design.markers), FittedDraws(idata, draws)
-    means = fitted_trajectories(idata, cohort, "visits", marker=marker, draws=draws)
-    arrays = make_arrays(design, design.conform(cohort))
+    markers, cohort = choose("marker", marker, design.markers), design.conform(cohort)
+    arrays, fitted = make_arrays(design, cohort), draws_for(idata, cohort, draws, rng)
     at, evaluator, k = fitted.of(arrays), Evaluator(arrays), rng.integers(len(fitted.vectors))
-    gaps = {evaluator.graph.completed[name]: values[k] for name, values in at.completed.items()}
-    columns = []
+    gaps, tables = [evaluator.graph.completed[name] for name in at.completed], []
     for name in markers:
-        outcome = design.markers[name]
-        readings = design.responses[name].read(outcome.family, arrays.table)
+        outcome, family = design.markers[name], design.markers[name].family
+        readings = design.responses[name].read(family, arrays.table)
         slots = np.flatnonzero(readings.observed)
         frame = arrays.table.slots(slots)
-        own = fitted.rows_drawn(arrays, frame)
-        own = own[k % len(own)]
-        trajectory = evaluator.function([evaluator.trajectory(name, frame)], list(gaps))
+        drawn, mean = fitted.rows_drawn(arrays, frame), 0.0
+        trajectory = evaluator.function([evaluator.trajectory(name, frame)], gaps)
         rows = outcome.rows("exact", frame, np.zeros(0), np.zeros(0))
-        eta = (trajectory(at.vectors[k], at.effects[k], *gaps.values())[0] + rows.offset)[own]
-        p = {t: scalars(design, name, t, at.vectors[k]) for t in outcome.family.parameters(1.0)}
-        given = {column: by_row[own] for column, by_row in rows.columns.items()}
+        # The draw behind the quantile residuals comes last, so that its values are left at hand.
+        for j in np.roll(np.arange(len(at.vectors)), -k - 1):
+            own, filled = drawn[j % len(drawn)], (values[j] for values in at.completed.values())
+            eta = (trajectory(at.vectors[j], at.effects[j], *filled)[0] + rows.offset)[own]
+            p = {
+                term: scalars(design, name, term, at.vectors[j]) for term in family.parameters(1.0)
+            }
+            given = {column: by_row[own] for column, by_row in rows.columns.items()}
+            expected = family.mean(eta, p | given)
+            mean = mean + expected / len(at.vectors)
         lower, upper = readings.lower[slots[own]], readings.upper[slots[own]]
-        shares = _ranks(outcome.family, eta, p, given, lower, upper, rng)
         observed = np.where(lower == upper, lower, np.nan)
-        columns.append([observed, outcome.family.mean(eta, p | given), special.ndtri(shares)])
-    observed, drawn, quantile = np.hstack(columns)
-    return means[["id", "marker", "time"]].assign(
-        observed=observed,
-        fitted=means["value"],
-        residual=observed - means["value"],
-        drawn=drawn,
-        quantile_residual=quantile,
-    )
+        columns = {
+            "id": cohort.ids[arrays.table.subject[frame.case[own]]],
+            "marker": name,
+            "time": np.asarray(frame.time)[own],
+            "observed": observed,
+            "fitted": mean,
+            "residual": observed - mean,
+            "drawn": expected,
+            "quantile_residual": special.ndtri(_ranks(family, eta, p, given, lower, upper, rng)),
+        }
+        tables.append(pd.DataFrame(columns))
+    return pd.concat(tables, ignore_index=True)
 
 
 def _ranks(
@@ -117,7 +123,12 @@ def _ranks(
 
 
 def event_residuals(
-    idata: xr.DataTree, cohort: Cohort, *, event: str | None = None, draws: int | None = 200
+    idata: xr.DataTree,
+    cohort: Cohort,
+    *,
+    event: str | None = None,
+    draws: int | None = 200,
+    random_seed: int | np.random.Generator | None = 0,
 ) -> pd.DataFrame:
     """Each subject's martingale residual for each event: events less cumulative hazard.
 
@@ -128,11 +139,13 @@ def event_residuals(
     Parameters
     ----------
     idata, cohort
-        A fit that holds its subjects, and the fitted cohort or some of it.
+        A fit, and the fitted cohort or any other, as for ``marker_residuals``.
     event
         One event. By default, all.
     draws
         How many posterior draws to average over, or None for all.
+    random_seed
+        Sets the random effects of subjects whom the fit does not hold.
 
     Returns
     -------
@@ -141,19 +154,20 @@ def event_residuals(
     """
     from mcicjm.likelihood import Evaluator
 
-    design, fitted = design_of(idata), FittedDraws(idata, draws)
+    design, rng = design_of(idata), generator(random_seed)
     events = choose("event", event, design.hazards)
     if getattr(cohort, "status", "") is None:
         raise DataError("Residuals of events need each subject's status. Give it in subjects.")
     cohort = design.conform(cohort)
-    arrays = make_arrays(design, cohort)
+    arrays, fitted = make_arrays(design, cohort), draws_for(idata, cohort, draws, rng)
     at, evaluator = fitted.of(arrays), Evaluator(arrays)
     gaps = [evaluator.graph.completed[name] for name in at.completed]
     log_likelihood = evaluator.function([evaluator.density.of_events()], gaps)
     cases, tables = fitted.rows_drawn(arrays, arrays.table.cases()), []
     for name in events:
         # The residual is the slope of the log-likelihood as the log hazard rises at all times.
-        step, total = _STEP * _rise(design, design.hazards[name]), np.zeros(len(cohort))
+        step = _STEP * baseline_moves(design, design.hazards[name])[0].sum(axis=0)
+        total = np.zeros(len(cohort))
         for k, (vector, *rest) in enumerate(zip(*at[:2], *at.completed.values(), strict=True)):
             up, down = (log_likelihood(v, *rest)[0] for v in (vector + step, vector - step))
             total += (up - down)[cases[k % len(cases)]]
@@ -161,12 +175,3 @@ def event_residuals(
         keys = {"id": cohort.ids, "event": name, "time": end, "status": cohort.status}
         tables.append(pd.DataFrame(keys).assign(residual=total / (2 * _STEP * len(at.vectors))))
     return pd.concat(tables, ignore_index=True)
-
-
-def _rise(design: Design, hazard: Hazard) -> np.ndarray:
-    """The change in the parameters that adds one to a log hazard, in every stratum."""
-    directions = hazard.baseline.structure(0.0, np.linspace(*design.clock, 200), 1).directions
-    weights = np.tile(sum(d.level * d.weights for d in directions), len(hazard.suffixes))
-    change = np.zeros(len(design.layout))
-    change[hazard.first_weight :][: len(weights)] = weights
-    return change
