@@ -125,3 +125,22 @@ def test_a_missing_confounder(binary):
 
     model = jm.JointModel(designs.LINE, EVENTS, missing="model")
     study(f"confounder, {binary=}", model, make_cohort, {ASSOCIATION: 0, ("death", "x"): 0.8})
+
+
+def test_a_default_fit_is_the_same_on_any_clock():
+    subjects, visits = designs.PREVALENT.tables(np.random.default_rng(1), n=300)
+    found = []
+    for shift in (0, 60, 2010):
+        moved = subjects.assign(entry=subjects.entry + shift, time=subjects.time + shift)
+        cohort = jm.Cohort(moved, visits.assign(time=visits.time + shift), entry_time="entry")
+        fit = designs.PREVALENT.model.fit(cohort, cores=1, random_seed=1, progress=False)
+        assert fit["sample_stats"].attrs["problems"] == "[]"
+        times = np.array([3, 6, 9]) + shift
+        risks, means = (
+            jm.cumulative_incidence(fit, times=times),
+            jm.mean_trajectory(fit, times=times),
+        )
+        found.append([*risks.risk, *means.value])
+        sd = np.r_[risks.upper - risks.lower, means.upper - means.lower] / 4
+    # Rounding sends the chains different ways, and a risk is a mean of 200 draws.
+    assert (np.abs(np.subtract(found[1:], found[0])) < 0.3 * sd).all()
