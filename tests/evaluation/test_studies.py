@@ -166,7 +166,7 @@ def test_parameters_that_change_their_meaning_have_no_truth():
     assert values["progression", "sensitivity"] == 0.75
     learnt = replace(fixed, markers={"psa": jm.Marker("log2_psa ~ ns(time, df=2) + age_c")})
     design = Design.learn(learnt, cohorts[0])[0]
-    truth = learnt.at({p.key: 0.6 for p in design.layout.parameters}, cohorts[1])
+    truth = learnt.at({p.key: 0.6 for p in design.layout.parameters}, cohorts[1], knots=cohorts[1])
     scored = {term for name, term in _true_values(design, truth) if name == "psa"}
     assert scored == {"age_c", "sigma"}
 

@@ -80,6 +80,7 @@ class Clocked:
 
 def chosen_fit(model, cohort):
     """``model.at`` some plausible values, with random effects for the subjects."""
+    cohort = cohort if model.hidden else cohort.without_exams()
     design, seen = Design.learn(model, cohort)
     rng, names = np.random.default_rng(1), [effect.name for effect in design.effects]
     values = {p.key: rng.uniform(0.05, 0.3) for p in design.layout.parameters[: design.n_free - 1]}

@@ -21,7 +21,6 @@ from mcicjm.design.parameters import PriorPlan, Source, Wiggles
 from mcicjm.design.spreads import RoughFit, covariance, is_ordinary, ordinary_rows, unique_spread
 from mcicjm.errors import DataError, ModelError
 from mcicjm.spec import Unknown
-from mcicjm.spec.axes import SMOOTHING
 from mcicjm.spec.baselines import Structure
 
 HAZARD_WIDTH = 2.5  # prior SD of a log hazard ratio per SD of the term
@@ -107,8 +106,8 @@ class HazardPriors:
             places = range(hazard.first_weight + k * size, hazard.first_weight + (k + 1) * size)
             offsets = self._add_baseline(plan, structure, suffix, places, at_risk, paths)
             moves |= dict(zip(places, offsets, strict=True))
-        if len(structure.information):
-            plan.sources.append(Source((name, "smoothing"), Unknown(SMOOTHING), {}))
+        if structure.smoothing:
+            plan.sources.append(Source((name, "smoothing"), Unknown(structure.smoothing), {}))
 
         spread, first = self._spreads(at_start, kept, shapes), len(plan.sources)
         positions = [plan.layout.position[name, column.name] for column in hazard.columns]

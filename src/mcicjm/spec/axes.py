@@ -16,6 +16,7 @@ type Focus = tuple[float, float]
 SMOOTHING = Prior("Gamma", alpha=2.0, beta=4.0)  # the SD of a P-spline's bends
 _BINS_PER_KNOT, _MOST_DF = 8, 20
 _FEWEST_EVENTS = 10
+_BEND_SDS = 0.1 * 2.0 ** np.arange(7)
 
 
 class Axis(NamedTuple):
@@ -45,6 +46,11 @@ class Axis(NamedTuple):
     def doublings(self) -> float:
         """Roughly how many times the distance from the focus doubles along it."""
         return float(self._warp(self.end) - self._warp(self.start)) / np.log(2)
+
+    def smoothing(self) -> Prior:
+        """The prior of the bends' SD. A narrow focus packs more doublings between two knots."""
+        stretch = max(self.doublings() / 3.1, 1) ** 1.5 if self.focus else 1.0
+        return Prior("Gamma", alpha=2.0, beta=SMOOTHING.parameters["beta"] / stretch)
 
 
 @dataclass(frozen=True)
@@ -145,15 +151,17 @@ def choose_focus(exposure: Exposure, start: float, df: int) -> Focus | None:
     log_prior[1:][too_fine[1:]] = -np.inf
     counts, times = np.diff(exposure.events_by(edges)), np.diff(exposure.time_at_risk(edges))
     basis = spline_basis(df, (shares[1:] + shares[:-1]) / 2)
-    return axes[int(np.argmax(_log_evidence(counts, times, basis) + log_prior))].focus
+    # The SDs are even in their logarithm, whose density under a Gamma(2, rate) this is.
+    scaled = np.outer([axis.smoothing().parameters["beta"] for axis in axes], _BEND_SDS)
+    evidence = _log_evidence(counts, times, basis) + 2 * np.log(scaled) - scaled
+    return axes[int(np.argmax(special.logsumexp(evidence, axis=1) + log_prior))].focus
 
 
 def _log_evidence(counts: np.ndarray, times: np.ndarray, basis: np.ndarray) -> np.ndarray:
-    """For each row of binned events and times at risk, by Laplace's method on a Poisson model."""
+    """By row of binned events and times at risk, and by SD of the bends. It is Laplace's."""
     line, wiggles = line_and_wiggles(basis.shape[1])
     line = line @ [[3.0, -2.5], [0.0, 5.0]]
-    smoothing = np.array([0.1, 0.2, 0.4, 0.8, 1.6, 3.2])
-    columns = np.array([basis @ np.c_[line, sd * wiggles] for sd in smoothing])
+    columns = np.array([basis @ np.c_[line, sd * wiggles] for sd in _BEND_SDS])
     counts = np.where(times > 0, counts, 0)[:, None]
     expected = (times * counts.sum(axis=2) / times.sum(axis=1, keepdims=True)).clip(0)[:, None]
     weights = np.zeros((len(counts), *columns.shape[::2]))
@@ -168,7 +176,4 @@ def _log_evidence(counts: np.ndarray, times: np.ndarray, basis: np.ndarray) -> n
         rise = np.einsum("sbk,ask->asb", columns, step).max(axis=2, keepdims=True)
         weights += step / np.maximum(rise / 2, 1)
     fit = (counts * eta - mean).sum(axis=2) - (weights**2).sum(axis=2) / 2
-    prior = (
-        SMOOTHING.parameters["alpha"] * np.log(smoothing) - SMOOTHING.parameters["beta"] * smoothing
-    )
-    return special.logsumexp(fit - np.linalg.slogdet(curvature)[1] / 2 + prior, axis=1)
+    return fit - np.linalg.slogdet(curvature)[1] / 2

@@ -45,6 +45,7 @@ class Structure:
     directions: Sequence[Direction]
     wiggles: np.ndarray = field(default_factory=lambda: np.zeros((0, 0)))
     information: np.ndarray = field(default_factory=lambda: np.zeros(0))
+    smoothing: Prior | None = None
 
     def stating(self, names: Collection[str]) -> Structure:
         """With these directions' scalars made free of the cohort. The rest keep their meaning."""
@@ -64,7 +65,8 @@ class Structure:
             dataclasses.replace(direction, weights=weights)
             for direction, weights in zip(self.directions, line.T, strict=True)
         ]
-        return Structure(directions, self.wiggles - line @ scalars @ self.wiggles, self.information)
+        wiggles = self.wiggles - line @ scalars @ self.wiggles
+        return dataclasses.replace(self, directions=directions, wiggles=wiggles)
 
 
 def _normal(mean: float, scale: float) -> Unknown:
@@ -323,4 +325,6 @@ class PSpline(Baseline):
             Direction("level", _normal(log_rate, LEVEL_SCALE), line[:, 0], 1.0, stated=mean),
             Direction("trend", _normal(0.0, 5.0), line[:, 1], stated=rise),
         ]
-        return Structure(directions, wiggles, events * sizes**2 / len(at_risk))
+        return Structure(
+            directions, wiggles, events * sizes**2 / len(at_risk), self.axis.smoothing()
+        )
