@@ -107,4 +107,41 @@ def true_measures(fit, cohort, first):
         own = plain_measures(risk[:, -1], case[:, -1])
         own["integrated_brier"] = np.mean((case - risk)[:, :-1] ** 2)
         found |= {(event, name): value for name, value in own.items()}
-    return pd.Series(found)
+    return pd.Series(found).rename_axis(["event", "measure"])
+
+
+SCENARIOS = {
+    f"{'hidden' if hidden else 'exact'}, {name}": Scenario(hidden, **changes)
+    for hidden in (False, True)
+    for name, changes in {
+        "right model": {},
+        "useless marker": {"link": 0.0},
+        "hazard doubled": {"level": 2.0},
+        "hazard halved": {"level": 0.5},
+        "competing event": {"competing": True},
+        "triggered exams": {"triggered": True},
+        "triggered exams, wrong model": {"triggered": True, "link": 0.35, "shift": 0.5},
+    }.items()
+    if hidden or "triggered" not in changes
+}
+
+
+def replicate(scenario, seed, n=1000):
+    """``validate`` on one cohort, beside the measures from that cohort's true times."""
+    (cohort, first), fit = scenario.simulate(n, seed), scenario.fit()
+    table = jm.validate(fit, cohort, LANDMARK, TIME, samples=16).set_index(["event", "measure"])
+    lost = (cohort.status == "censored") & (cohort.exit_time < TIME)
+    censored = lost[cohort.exit_time > LANDMARK].mean()
+    return table.assign(true=true_measures(fit, cohort, first), censored=censored).reset_index()
+
+
+def summarise(replicates):
+    """By event and measure. The population's value is the mean of the cohorts' true ones."""
+    keys = ["event", "measure"]
+    population = replicates.groupby(keys)["true"].transform("mean")
+    table = replicates.assign(
+        error=replicates["estimate"] - replicates["true"],
+        covered=population.between(replicates["lower"], replicates["upper"]),
+    ).groupby(keys)
+    means = table[["censored", "true", "estimate", "error", "se", "covered"]].mean()
+    return means.assign(error_se=table["error"].sem(), sd=table["estimate"].std())

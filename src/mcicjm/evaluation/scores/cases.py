@@ -68,12 +68,26 @@ def curve_basis(values: np.ndarray, df: int, at: np.ndarray | None = None) -> np
     return np.linalg.solve(triangle.T, matrix[len(values) :].T).T[:, 1:] * np.sqrt(len(values))
 
 
-def covariate_matrix(covariates: np.ndarray) -> np.ndarray:
-    """Standardised columns: one for a number, and one for each label of a category."""
-    columns = [np.zeros((len(covariates), 0))]
-    for values in covariates.T:
-        column = pd.Series(values).infer_objects()
-        numeric = pd.api.types.is_numeric_dtype(column)
-        coded = column.to_frame() if numeric else pd.get_dummies(column)
-        columns += [standardised(own)[:, None] for own in coded.to_numpy(float).T]
-    return np.hstack(columns)
+class Covariates:
+    """What censoring may depend on, from a column for each covariate.
+
+    Attributes
+    ----------
+    numbers
+        The numeric columns, standardised.
+    categories
+        The rows of each combination of labels. With no labels, all rows are under "".
+    """
+
+    def __init__(self, values: np.ndarray) -> None:
+        table = pd.DataFrame(values).infer_objects()
+        numbers, self._labels = table.select_dtypes("number"), table.select_dtypes(exclude="number")
+        columns = [standardised(column) for column in numbers.to_numpy(float).T]
+        self.numbers = np.reshape(columns, (len(columns), len(table))).T
+        names = pd.Series([", ".join(map(repr, row)) for row in self._labels.to_numpy()])
+        self.categories = {str(name): rows for name, rows in names.groupby(names).indices.items()}
+
+    def matrix(self) -> np.ndarray:
+        """The numbers, and an indicator of each label."""
+        indicators = [pd.get_dummies(column, dtype=float) for _, column in self._labels.items()]
+        return np.hstack([self.numbers, *(own - own.mean() for own in indicators)])

@@ -5,16 +5,17 @@ It gets the weight 1 / G, with G its chance of staying uncensored until just bef
 The others get 0. In a tie, events come before censoring.
 
 G is exp(-exp(z'b) L(t)), where L jumps at the times of censoring. Its likelihood is exact under
-ties, and with no covariates z it is greatest at the reverse Kaplan-Meier curve.
+ties, and with no covariates z it is greatest at the reverse Kaplan-Meier curve. Each category,
+such as a centre with its own closing date, has a G of its own.
 """
 
 from __future__ import annotations
 
 import numpy as np
 
-from mcicjm.evaluation.scores.cases import Cases
+from mcicjm.evaluation.scores.cases import Cases, Covariates
 
-RIDGE = 0.5  # keeps b finite where a category has no censoring
+RIDGE = 0.5  # keeps b finite where a covariate separates the censored from the others
 # Weights cannot stand in for subjects who had next to no chance of being followed for long enough.
 LEAST_CHANCE, MOST_UNLIKELY = 0.01, 0.02
 
@@ -39,9 +40,9 @@ class _Censoring:
             self.slopes = self.slopes + steps[1] / max(longest, 1)
 
     def _by_count(self, values: np.ndarray) -> np.ndarray:
-        sums = np.zeros((self.count + 1, *values.shape[1:]))
-        np.add.at(sums, self.passed, values)
-        return sums
+        columns = values.reshape(len(values), values.size // len(values)).T
+        sums = [np.bincount(self.passed, column, self.count + 1) for column in columns]
+        return np.transpose(sums).reshape(self.count + 1, *values.shape[1:])
 
     def _at_times(self, values: np.ndarray) -> np.ndarray:
         """For each time, the sum over those censored then."""
@@ -80,40 +81,50 @@ class _Censoring:
 
 
 class _Weighted(Cases):
-    def __init__(self, case: np.ndarray, weight: np.ndarray, censoring: _Censoring) -> None:
+    """``models`` has the rows of each category, and its model of censoring."""
+
+    def __init__(
+        self, case: np.ndarray, weight: np.ndarray, models: list[tuple[np.ndarray, _Censoring]]
+    ) -> None:
         super().__init__(case, weight)
-        self._censoring = censoring
+        self._models = models
 
     def errors(self, d_ill: np.ndarray, d_well: np.ndarray) -> np.ndarray:
-        direct = super().errors(d_ill, d_well)
-        return direct + self._censoring.influence(direct)
+        errors = super().errors(d_ill, d_well)
+        for rows, model in self._models:
+            errors[:, rows] += model.influence(errors[:, rows])
+        return errors
 
 
 def weighted_cases(
-    end: np.ndarray, ended: np.ndarray, case: np.ndarray, time: float, covariates: np.ndarray
+    end: np.ndarray, ended: np.ndarray, case: np.ndarray, time: float, covariates: Covariates
 ) -> Cases:
     """The cases at ``time``, of records that stop at ``end``.
 
     ``ended`` says where an event stopped one, and ``case`` where that was the event in question.
     """
-    censored, case, end = ~ended & (end < time), case & (end <= time), np.minimum(end, time)
-    if censored.any() and end[censored].max() >= end.max():
-        return Cases.unknown(
-            len(end),
-            f"Nobody is followed until {time:g}: the last is censored at {end.max():g}. Choose an "
-            "earlier time.",
-        )
-    model = _Censoring(end, censored, covariates)
-    unlikely = np.exp(-model.ratio * model.jumps.sum()) < LEAST_CHANCE
-    if covariates.size and unlikely.mean() > MOST_UNLIKELY:
-        return Cases.unknown(
-            len(end),
-            f"By the covariates in censoring=, {unlikely.sum():,} subjects had almost no chance of "
-            f"being followed until {time:g}. Choose an earlier time, or leave out their group.",
-        )
-    weight = np.exp(model.spent * ~censored) * ~censored
-    # The censored get the share of cases among those who outlasted them. With no weight that counts
-    # in no measure, but it makes the plain mean of the column the cumulative incidence.
-    later = model.outlasting(np.c_[weight * case, weight])
-    share = np.r_[later[:, 0] / later[:, 1], 0][model.passed]
-    return _Weighted(np.where(censored, share, case), weight, model)
+    censored, end = ~ended & (end < time), np.minimum(end, time)
+    chance, weight, models = case.astype(float), np.empty(len(end)), []
+    for label, rows in covariates.categories.items():
+        lost, last = censored[rows], end[rows].max()
+        if (end[rows][lost] == last).any():
+            return Cases.unknown(
+                len(end),
+                f"Nobody{label and f' of {label}'} is followed until {time:g}: the last is "
+                f"censored at {last:g}. Choose an earlier time{label and ', or merge categories'}.",
+            )
+        model = _Censoring(end[rows], lost, covariates.numbers[rows])
+        unlikely = np.exp(-model.ratio * model.jumps.sum()) < LEAST_CHANCE
+        if covariates.numbers.size and unlikely.mean() > MOST_UNLIKELY:
+            return Cases.unknown(
+                len(end),
+                f"By the covariates in censoring=, {unlikely.sum():,} subjects had almost no "
+                f"chance of being followed until {time:g}. Choose an earlier time.",
+            )
+        weight[rows] = own = np.exp(model.spent * ~lost) * ~lost
+        # The censored get the share of cases among those who outlasted them. With no weight that
+        # counts in no measure, but it makes the plain mean of the column the cumulative incidence.
+        share = model.outlasting(own * case[rows]) / model.outlasting(own)
+        chance[rows[lost]] = share[model.passed[lost]]
+        models.append((rows, model))
+    return _Weighted(chance, weight, models)

@@ -14,9 +14,10 @@ from mcicjm.data import Cohort
 from mcicjm.data.cohort import require_cohort
 from mcicjm.errors import ModelError, suggest
 from mcicjm.evaluation.scores import estimates
+from mcicjm.evaluation.scores.cases import Cases
 from mcicjm.evaluation.scores.estimates import Estimate
 from mcicjm.evaluation.scores.judging import KEYS, By, by_group, judge
-from mcicjm.evaluation.scores.later_records import gather
+from mcicjm.evaluation.scores.later_records import LaterRecords, gather
 from mcicjm.evaluation.scores.measures import measures_table
 from mcicjm.evaluation.scores.scoring import Kind, Request
 from mcicjm.evaluation.scores.validation import CrossValidation
@@ -24,13 +25,28 @@ from mcicjm.evaluation.scores.validation import CrossValidation
 # The Gauss-Legendre rule that averages the Brier score from the landmark to the time.
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(5)
 SHARES, WEIGHTS = (1 + _NODES) / 2, _WEIGHTS / 2
+# Under censoring weights the score jumps at every event, and this many midpoints take its place.
+MIDPOINTS = 60
 
 
-def _integrated(scores: Sequence[Estimate]) -> Estimate:
-    if notes := [score.note for score in scores if score.note]:
-        return estimates.undefined(notes[0])
-    values, errors, sizes, *_ = zip(*scores, strict=True)
-    return Estimate(WEIGHTS @ values, WEIGHTS @ np.array(errors), min(sizes))
+def _over_time(
+    records: LaterRecords, event: str, risks: np.ndarray, time: float
+) -> tuple[Cases, Estimate]:
+    """The cases at the time, and the mean Brier score until then.
+
+    ``risks`` has a row for each of ``SHARES``, and a last one for the time itself.
+    """
+    start, shares, weights, earlier = records.events.landmark, SHARES, WEIGHTS, risks[:-1]
+    if not (records.need_reference(time) or records.events.visits):
+        from scipy.interpolate import PchipInterpolator
+
+        shares, weights = (np.arange(MIDPOINTS) + 0.5) / MIDPOINTS, np.ones(MIDPOINTS) / MIDPOINTS
+        earlier = PchipInterpolator(np.r_[0, SHARES, 1], np.r_[0 * risks[:1], risks])(shares)
+    *before, cases = judge(records, event, risks[-1:], np.r_[start + (time - start) * shares, time])
+    if cases.note:
+        return cases, estimates.undefined(cases.note)
+    values, errors, sizes, *_ = zip(*map(estimates.brier, earlier, before), strict=True)
+    return cases, Estimate(weights @ values, weights @ np.array(errors), min(sizes))
 
 
 def _groups(cohort: Cohort, by: By, reserved: Sequence[str]) -> pd.DataFrame:
@@ -115,15 +131,15 @@ def validate(
     scores = request.table(parts).drop(columns="fold").join(groups, on="id")
 
     def table(rows: pd.DataFrame) -> pd.DataFrame:
-        event, start, time = rows[list(KEYS)].iloc[0]
-        risk, grid = rows["risk"].to_numpy(), np.r_[start + (time - start) * SHARES, time]
-        *earlier, cases = judge(gather(list(rows["record"])), event, risk[None], grid)
-        on_the_way = map(estimates.brier, rows[request.share_columns].to_numpy().T, earlier)
+        event, _, time = rows[list(KEYS)].iloc[0]
+        risks = rows[[*request.share_columns, "risk"]].to_numpy().T
+        cases, integrated = _over_time(gather(list(rows["record"])), event, risks, time)
+        risk = risks[-1]
         found = {
             "auc": estimates.auc(risk, cases),
             "brier": estimates.brier(risk, cases),
             "null_brier": estimates.null_brier(cases),
-            "integrated_brier": _integrated(list(on_the_way)),
+            "integrated_brier": integrated,
             "observed_expected": estimates.observed_over_expected(risk, cases),
             "calibration_slope": estimates.calibration_slope(risk, cases),
         }

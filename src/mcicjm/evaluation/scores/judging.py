@@ -11,7 +11,7 @@ import pandas as pd
 
 from mcicjm.data.times import snap
 from mcicjm.errors import DataError, DataWarning, ModelError, suggest
-from mcicjm.evaluation.scores.cases import Cases, covariate_matrix, log_odds
+from mcicjm.evaluation.scores.cases import Cases, Covariates, log_odds
 from mcicjm.evaluation.scores.censoring import weighted_cases
 from mcicjm.evaluation.scores.later_records import RISK, LaterRecords, Pointer, gather
 
@@ -22,12 +22,12 @@ type By = str | Sequence[str] | None
 def judge(records: LaterRecords, event: str, risks: np.ndarray, times: np.ndarray) -> list[Cases]:
     """The cases at each of the rising times. ``risks``, for the last, has a row for each model."""
     events = records.events
-    if (snap(records.plain_until, times[-1]) < times[-1]).any():
+    if records.need_reference(times[-1]):
         from mcicjm.evaluation.scores.reference import inferred_cases
 
-        return inferred_cases(records, event, risks, covariate_matrix(records.covariates), times)
+        return inferred_cases(records, event, risks, Covariates(records.covariates).matrix(), times)
     more = log_odds(risks.T)[:, : len(risks) * (RISK in events.censoring)]
-    covariates = covariate_matrix(np.c_[records.covariates, more])
+    covariates = Covariates(np.c_[records.covariates, more])
     found = []
     for time in times:
         exit, visits = snap(records.exit, time), np.array(events.visits)
@@ -50,16 +50,24 @@ def _pointers(rows: pd.DataFrame) -> list[Pointer] | None:
     return pointers if np.allclose(rows["case"], given, equal_nan=True) else None
 
 
+def richest(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
+    """The one whose records follow the most markers, and so show best what exams were due to."""
+
+    def curves(table: pd.DataFrame) -> int:
+        return max(
+            (pointer.records.paths.shape[2] for pointer in _pointers(table) or ()), default=-1
+        )
+
+    return max(tables, key=curves)
+
+
 def cases_of(rows: pd.DataFrame, *others: pd.DataFrame) -> Cases:
     """The cases in one group of a table. ``others`` has more models' rows for the same subjects."""
     tables = [rows, *others]
-    records = [gather(pointers) for table in tables if (pointers := _pointers(table))]
-    if records:
-        # The model with the most markers knows best what the exams may have followed.
-        richest = max(records, key=lambda own: own.paths.shape[2])
+    if pointers := _pointers(richest(tables)):
         risks = np.array([table["risk"] for table in tables], float)
         time = np.array(rows["time"].iloc[:1], float)
-        return judge(richest, rows["event"].iloc[0], risks, time)[0]
+        return judge(gather(pointers), rows["event"].iloc[0], risks, time)[0]
     case, weight = rows["case"].to_numpy(float), rows["weight"].to_numpy(float)
     if not all(np.allclose(table["case"], case, rtol=0, atol=1e-6) for table in others):
         raise DataError(

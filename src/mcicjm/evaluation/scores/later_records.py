@@ -98,6 +98,10 @@ class LaterRecords:
     def __len__(self) -> int:
         return len(self.exit)
 
+    def need_reference(self, time: float) -> bool:
+        """Whether censoring weights cannot tell who is a case at this time."""
+        return bool((snap(self.plain_until, time) < time).any())
+
     def _arrays(self) -> dict[str, np.ndarray]:
         return {name: value for name, value in vars(self).items() if name != "events"}
 

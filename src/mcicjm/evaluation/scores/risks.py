@@ -65,7 +65,8 @@ def score_risks(
         model-based weights do. It is then taken to be true, which flatters any model like it.
     censoring
         The baseline covariates that censoring, or the timing of exams, may depend on. ``"risk"``
-        stands for the predicted risk.
+        stands for the predicted risk. A number changes the hazard of censoring proportionally, and
+        each label has a curve of its own.
     draws, samples, random_seed
         As for ``predict_risk``.
 

@@ -212,7 +212,7 @@ class Request:
                 own = dataclasses.replace(own, plain_until=np.full(len(own), -np.inf))
             records.append(own)
             inputs.append((design, fitted, scale, sampling))
-        plain = min(own.plain_until.min() for own in records) >= last
+        plain = not any(own.need_reference(last) for own in records)
         if plain or isinstance(self.weights, xr.DataTree):
             return records
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
@@ -25,6 +25,7 @@ from mcicjm.evaluation.scores.marginal import Marginal
 from mcicjm.evaluation.scores.outcomes import Part, Scored, require_same_outcomes, scored_outcomes
 from mcicjm.evaluation.scores.risks import score_exams
 from mcicjm.evaluation.scores.scoring import Kind, Request, Weights
+from mcicjm.evaluation.scores.stacking import Stack
 from mcicjm.fits.format import SUBJECTS, design_of, id_coordinate
 from mcicjm.model import JointModel
 from mcicjm.spec.seeds import generator, whole_seed
@@ -274,6 +275,53 @@ class CrossValidation:
                 else score_exams(fit, own, **options)
                 for fit, own in self.held_out()
             ]
+        )
+
+    @staticmethod
+    def stack(
+        validations: Mapping[Any, CrossValidation],
+        landmark: ArrayLike,
+        times: ArrayLike | None = None,
+        *,
+        horizons: ArrayLike | None = None,
+        censoring: str | Sequence[str] | None = None,
+        draws: int | None = 200,
+        samples: int | None = None,
+        random_seed: int | None = 0,
+    ) -> Stack:
+        """The weighted mean of several models' risks with the best cross-validated Brier score.
+
+        Parameters
+        ----------
+        validations
+            By name, the cross-validations of two or more models of the same events, on the same
+            cohort and folds.
+        landmark, times, horizons, censoring, draws, samples, random_seed
+            As for ``score_risks``. Each landmark and time gets its own weights.
+
+        Returns
+        -------
+        Stack
+            Its ``weights`` have a column per model, and ``scores`` is its own cross-validated
+            table. Given a dict of the models' fits to the whole cohort, ``predict_risk(fits,
+            cohort)`` and ``score_risks(fits, cohort)`` apply it to other subjects.
+
+        Examples
+        --------
+        >>> CrossValidation.stack({"value": a, "slope": b}, 2, horizons=3)  # doctest: +SKIP
+        """
+        given = list(validations.values()) if isinstance(validations, Mapping) else []
+        if len(given) < 2 or not all(isinstance(one, CrossValidation) for one in given):
+            raise ModelError("Give a dict of two or more results of cross_validate, by name.")
+        if not all(one.folds.equals(given[0].folds) for one in given):
+            raise ModelError(
+                "The cross-validations differ in their subjects or folds. Give each call of "
+                "cross_validate the same cohort, folds= and random_seed=."
+            )
+        options: dict[str, Any] = {"draws": draws, "samples": samples, "random_seed": random_seed}
+        options |= {"horizons": horizons, "censoring": censoring}
+        return Stack.of(
+            {name: one.score_risks(landmark, times, **options) for name, one in validations.items()}
         )
 
 
