@@ -74,7 +74,7 @@ def test_the_share_of_cases_is_aalen_and_johansen_s_under_ties_and_delayed_entry
     scores = scores.query("event == 'a'")
     assert list(scores["id"]) == list(own["id"])
     assert jm.calibration(scores, groups=1)["observed"][0] == pytest.approx(incidence)
-    assert_allclose([scores["case"].mean(), scores["weight"].mean()], [incidence, 1])
+    assert_allclose([scores["case"].mean(), scores["censoring_weight"].mean()], [incidence, 1])
 
 
 def test_the_end_of_a_watch_censors():
@@ -154,7 +154,7 @@ def test_an_undefined_measure_says_why():
     scores = jm.score_risks(chosen("a", "b"), jm.Cohort(closed), 0, 4)
     for measure in (jm.roc, jm.calibration, jm.decision_curve):
         assert measure(scores)["note"].str.contains("Nobody is followed").all()
-    with pytest.raises(jm.DataError, match="nothing to draw. Nobody is followed"):
+    with pytest.raises(jm.DataError, match=r"nothing to draw\. Nobody is followed"):
         jm.plots.calibration(scores, smooth=True)
 
 

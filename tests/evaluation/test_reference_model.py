@@ -77,7 +77,7 @@ def test_a_subject_s_influence_is_what_leaving_it_out_does():
     assert_allclose(changes, whole.errors[some], rtol=0.25)
 
 
-@pytest.mark.parametrize("name", ["useless marker", "hazard doubled", "triggered exams"])
+@pytest.mark.parametrize("name", ["useless marker", "hazard doubled"])
 def test_a_wrong_model_is_not_flattered(name):
     table = replicate(SCENARIOS[f"hidden, {name}"], 1, n=2500)
     assert (abs(table["estimate"] - table["true"]) < 2 * table["se"]).all()

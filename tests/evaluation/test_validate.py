@@ -115,7 +115,7 @@ def test_stacking_finds_the_true_mixture_and_applies_it(candidates):
 
     rows = alone["x"].query("time == 4")
     risks, rest = np.array([t["risk"][rows.index] for t in alone.values()]), rows["fold"] != 0
-    shares = best_shares(risks[:, rest], *rows[["case", "weight"]][rest].to_numpy().T)
+    shares = best_shares(risks[:, rest], *rows[["case", "censoring_weight"]][rest].to_numpy().T)
     assert_allclose(stack.scores["risk"][rows.index[~rest]], shares @ risks[:, ~rest])
 
     new = mixed_cohort(50, 1)

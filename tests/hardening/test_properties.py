@@ -77,7 +77,7 @@ def test_the_other_subjects_make_no_difference():
     some = cohort.take(np.random.default_rng(2).permutation(study.N)[:3])
     # Who was a case is learnt from the whole cohort, unlike any prediction.
     found, whole = (
-        tables | {"scores": tables["scores"].drop(columns=["case", "weight"])}
+        tables | {"scores": tables["scores"].drop(columns=["case", "censoring_weight"])}
         for tables in (answers(fit, some), whole)
     )
     assert_equal(found, whole, 1e-9)

@@ -130,7 +130,7 @@ def _histograms(ax: Axes, curves: list[pd.DataFrame], top: float) -> None:
         bars, bottom = 0.85 * height * rows["n"] / rows["n"].max(), -(k + 1) * height
         ax.bar(rows["predicted"], bars, width, bottom, color=colour(k), alpha=0.5, linewidth=0)
     ax.axhline(0, color=GREY, linewidth=0.5)
-    ticks = [tick for tick in ax.get_yticks() if 0 <= tick <= top]
+    ticks = [tick for tick in ax.get_yticks() if 0 <= tick <= 1.01 * top]
     ax.set(yticks=ticks, ylim=(-len(curves) * height, 1.01 * top))
 
 

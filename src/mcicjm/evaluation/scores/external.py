@@ -21,12 +21,15 @@ from mcicjm.evaluation.scores.later_records import LaterRecords, gather
 from mcicjm.evaluation.scores.measures import measures_table
 from mcicjm.evaluation.scores.scoring import Kind, Request
 from mcicjm.evaluation.scores.validation import CrossValidation
+from mcicjm.results.draws import pick_draws
 
 # The Gauss-Legendre rule that averages the Brier score from the landmark to the time.
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(5)
 SHARES, WEIGHTS = (1 + _NODES) / 2, _WEIGHTS / 2
 # Under censoring weights the score jumps at every event, and this many midpoints take its place.
 MIDPOINTS = 60
+SAMPLES_IN_ALL = 1024  # of each subject's random effects. The measures average out their errors.
+_TAKEN = ("horizon", "risk", "case", "record", "measure", "estimate", "se", "lower", "upper", "n")
 
 
 def _over_time(
@@ -76,7 +79,7 @@ def validate(
     censoring: str | Sequence[str] | None = None,
     by: By = None,
     prob: float = 0.95,
-    draws: int | None = 100,
+    draws: int | None = 64,
     samples: int | None = None,
     random_seed: int | None = 0,
 ) -> pd.DataFrame:
@@ -89,13 +92,16 @@ def validate(
     ----------
     idata
         A fit, which need not hold its subjects. Or else a ``CrossValidation``, with no cohort.
-    cohort, landmark, times, horizons, kind, visits, weights, censoring, draws, samples, random_seed
+    cohort, landmark, times, horizons, kind, visits, weights, censoring
         As for ``score_risks``, but `weights` cannot be a fit.
     by
         Columns of `subjects`, such as the centre, whose groups are each validated on their own.
     prob
         The confidence level. Intervals reflect the sample of subjects, and the doubt about the
         weights or the reference model. The predictions are held fixed.
+    draws, samples, random_seed
+        As for ``predict_risk``, with lower defaults: 16 samples, or enough for 1,024 in all. Raise
+        `draws` for a cohort much larger than the one that was fitted.
 
     Returns
     -------
@@ -124,10 +130,12 @@ def validate(
         parts = [(idata, cohort)]
     if isinstance(weights, xr.DataTree):
         raise ModelError("In a validation no fit says who is a case. Leave out weights=.")
+    if samples is None:
+        samples = max(SAMPLES_IN_ALL // len(pick_draws(parts[0][0], draws)), 1)
     options = draws, samples, random_seed
     asked = landmark, times, horizons, kind, visits, weights, censoring, options
     request = Request(*asked, shares=tuple(SHARES))
-    groups = _groups(cohort, by, ["id", *KEYS, "horizon", "risk", "case", "record", "n", "note"])
+    groups = _groups(cohort, by, ["id", *KEYS, *_TAKEN, "cases", "expected", "note"])
     scores = request.table(parts).drop(columns="fold").join(groups, on="id")
 
     def table(rows: pd.DataFrame) -> pd.DataFrame:

@@ -16,6 +16,7 @@ from mcicjm.evaluation.scores.censoring import weighted_cases
 from mcicjm.evaluation.scores.later_records import RISK, LaterRecords, Pointer, gather
 
 KEYS = ("event", "landmark", "time")
+WEIGHT = "censoring_weight"
 type By = str | Sequence[str] | None
 
 
@@ -68,7 +69,7 @@ def cases_of(rows: pd.DataFrame, *others: pd.DataFrame) -> Cases:
         risks = np.array([table["risk"] for table in tables], float)
         time = np.array(rows["time"].iloc[:1], float)
         return judge(gather(pointers), rows["event"].iloc[0], risks, time)[0]
-    case, weight = rows["case"].to_numpy(float), rows["weight"].to_numpy(float)
+    case, weight = rows["case"].to_numpy(float), rows[WEIGHT].to_numpy(float)
     if not all(np.allclose(table["case"], case, rtol=0, atol=1e-6) for table in others):
         raise DataError(
             "The two tables differ in who is a case, and each model's own weights flatter it. "
@@ -87,41 +88,40 @@ def read_scores(scores: Any, by: By) -> tuple[pd.DataFrame, list[str]]:
             "Expected a table with the columns id, risk and case, as score_risks and score_exams "
             "return."
         )
-    scores = scores.reset_index(drop=True).assign(weight=np.array(scores.get("weight", 1.0)))
-    for name in ("risk", "case", "weight"):
+    scores = scores.reset_index(drop=True)
+    scores = scores.reindex(columns=scores.columns.union([WEIGHT], sort=False))
+    for name in ("risk", "case", WEIGHT):
         scores[name] = pd.to_numeric(scores[name], errors="coerce").astype(float)
     if linked := _pointers(scores) is not None:
         if lost := [key for key in ("event", "time") if key not in scores]:
             raise ModelError(f"A table of score_risks must keep its column {lost[0]!r}.")
-    elif "record" in scores:
-        scores = _unlinked(scores)
+    else:
+        scores[WEIGHT] = _weights_as_given(scores)
     values = scores[["risk"] if linked else ["risk", "case"]].to_numpy()
     if not len(values) or not ((values >= 0) & (values <= 1)).all() or scores["id"].isna().any():
         raise DataError("The table needs rows, each with an id, and a risk and a case from 0 to 1.")
-    if not (linked or scores["weight"].between(0, np.inf, inclusive="left").all()):
-        raise DataError("The column weight of a table of scores needs numbers, 0 or more.")
+    if not (linked or scores[WEIGHT].between(0, np.inf, inclusive="left").all()):
+        raise DataError(f"The column {WEIGHT} needs numbers, 0 or more.")
     more = [] if by is None else [by] if isinstance(by, str) else list(by)
     for name in set(more) - set(scores):
         raise ModelError(f"by= names {name!r}, which is no column. {suggest(name, scores)}")
     return scores, list(dict.fromkeys([*(key for key in KEYS if key in scores), *more]))
 
 
-def _unlinked(scores: pd.DataFrame) -> pd.DataFrame:
-    """A table in which some rows do not point to records that gave their cases."""
-    if scores["record"].map(lambda entry: isinstance(entry, str) and entry == "<record>").any():
+def _weights_as_given(scores: pd.DataFrame) -> pd.Series:
+    """Those of a table in which some rows do not point to the records that gave their cases."""
+    entries = scores.get("record", [None] * len(scores))
+    linked = np.array([isinstance(entry, Pointer) for entry in entries], bool)
+    if scores[WEIGHT][~linked].notna().any():
         warnings.warn(
-            "The column record was saved as text, so the cases and weights are taken as known: "
-            "intervals may be too narrow, and subgroups look too alike. Save scores with "
-            "to_pickle, or call score_risks again.",
+            "The table has lost its column record, as it does in a text file. So the cases and "
+            "weights are taken as known: intervals may be too narrow, and subgroups look too alike."
+            " Keep that column, and save scores with to_pickle.",
             DataWarning,
             stacklevel=4,
         )
-    # Cases that the user has put in, such as the truth of a simulation, need no censoring weights.
-    given = scores["record"].map(lambda entry: entry.case if isinstance(entry, Pointer) else None)
-    linked = scores["record"].map(lambda entry: isinstance(entry, Pointer))
-    if not np.allclose(scores["case"][linked], given[linked].astype(float), equal_nan=True):
-        return scores.assign(weight=scores["weight"].mask(linked, 1.0)).drop(columns="record")
-    return scores
+    # Cases that the user has put in, such as the truth of a simulation, need no weights.
+    return scores[WEIGHT].mask(linked).fillna(1.0)
 
 
 def paired(scores: pd.DataFrame, against: pd.DataFrame) -> pd.DataFrame:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -102,6 +103,13 @@ class LaterRecords:
         """Whether censoring weights cannot tell who is a case at this time."""
         return bool((snap(self.plain_until, time) < time).any())
 
+    def last_telling(self, time: float) -> np.ndarray:
+        """Exams after a time tell of onsets before it. This is each subject's second such exam, or
+        else its only one, or else the time."""
+        exams = snap(self.exam_time, time)
+        telling = (exams >= time) & np.isfinite(exams)
+        return np.where(telling & (telling.cumsum(axis=1) <= 2), exams, time).max(1, initial=time)
+
     def _arrays(self) -> dict[str, np.ndarray]:
         return {name: value for name, value in vars(self).items() if name != "events"}
 
@@ -193,7 +201,7 @@ def read_records(
     if events.hidden is None:
         return dataclasses.replace(records, plain_until=plain_until)
     plain_until = np.full(len(cohort), -np.inf) if events.first else plain_until
-    exams = _exams(design, cohort, scale, events.landmark, draws)
+    exams: dict[str, Any] = _exams(design, cohort, scale, events.landmark, draws)
     return dataclasses.replace(records, plain_until=plain_until, **exams)
 
 

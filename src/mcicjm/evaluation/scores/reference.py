@@ -37,9 +37,7 @@ class _Steps:
 
     def __init__(self, records: LaterRecords, time: float, times: np.ndarray) -> None:
         start, exams = records.events.landmark, snap(records.exam_time, time)
-        # Exams after the time tell of onsets before it. The next two are enough for that.
-        telling = (exams >= time) & np.isfinite(exams)
-        last = np.where(telling & (telling.cumsum(axis=1) <= 2), exams, time).max(1, initial=time)
+        last = records.last_telling(time)
         far = np.quantile(last[last > time], 0.9, method="higher") if (last > time).any() else time
         later = np.linspace(time, far, LATER_BINS + 1)[1:]
         self.edges = np.unique(np.r_[np.linspace(start, time, BINS + 1), later])

@@ -74,11 +74,12 @@ def score_risks(
     -------
     pandas.DataFrame
         For ``accuracy``, ``roc``, ``calibration`` and ``decision_curve``: id, event, landmark,
-        time, risk, case and weight. A censored subject has the weight 0, and as its case the share
-        among those who were followed for longer. ``log_score`` is the predicted log probability
-        (or density) of all statuses and exam results between the landmark and the time, and is the
-        same for each event. ``record`` points to the subject's follow-up, from which the measures
-        work out the cases anew for any subgroup. It survives ``to_pickle``, but not a text file.
+        time, risk and case. ``log_score`` is the predicted log probability (or density) of all
+        statuses and exam results between the landmark and the time, and is the same for each event.
+        Unless a fit gave the cases there are two more columns. ``censoring_weight`` is 0 for a
+        censored subject, whose case is then the share among those followed for longer. ``record``
+        points to the subject's follow-up, from which the measures work out the cases anew for any
+        subgroup. It survives ``to_pickle``, but not a text file.
     """
     options = draws, samples, random_seed
     request = Request(landmark, times, horizons, kind, visits, weights, censoring, options)

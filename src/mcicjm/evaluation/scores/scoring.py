@@ -16,7 +16,7 @@ from mcicjm.data.endpoints import replay
 from mcicjm.data.times import snap
 from mcicjm.errors import DataError, ModelError, first_few, suggest
 from mcicjm.evaluation.scores import model_chances
-from mcicjm.evaluation.scores.judging import judge
+from mcicjm.evaluation.scores.judging import WEIGHT, judge
 from mcicjm.evaluation.scores.later_records import (
     Events,
     LaterRecords,
@@ -155,7 +155,7 @@ class Request:
         """The rows of one landmark, by event and time."""
         between = start + np.outer(ends - start, self.shares)
         grid, model = np.union1d(ends, between), design_of(folds[0].idata).model
-        found = [{} for _ in folds]
+        found: list[dict[str, _Predicted]] = [{} for _ in folds]
         if model.events:
             records = self._records(folds, start, ends[-1])
             found = [self._events(*pair, grid) for pair in zip(folds, records, strict=True)]
@@ -182,11 +182,10 @@ class Request:
                         "case": np.hstack(chances)[k, rows],
                         "log_score": log_score[k, rows],
                     }
-                    columns["weight"] = 1.0
                 else:
                     (cases,) = judge(pooled, name, risk[None, k, rows], grid[k : k + 1])
                     columns |= {"case": cases.case, "log_score": log_score[k, rows]}
-                    columns["weight"] = cases.weight
+                    columns[WEIGHT] = cases.weight
                 if chances[0] is None:
                     columns["record"] = [Pointer(pooled, *x) for x in enumerate(columns["case"])]
                 tables.append(pd.DataFrame(columns | {"fold": numbers[rows]}))
@@ -218,7 +217,9 @@ class Request:
 
         from mcicjm.evaluation.scores.marker_paths import marker_paths
 
-        until = max(last, *(own.exit.max() for own in records))
+        # The reference model looks no further than the exams that tell of the last time.
+        reach = max(2 * last - start, *(own.last_telling(last).max() for own in records))
+        until = np.clip(max(own.exit.max() for own in records), last, reach)
         return [
             own.with_paths(marker_paths(design, fitted, start * k, until * k, sampling), until)
             for own, (design, fitted, k, sampling) in zip(records, inputs, strict=True)

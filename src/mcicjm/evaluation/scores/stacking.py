@@ -13,7 +13,7 @@ from scipy import optimize, special
 
 from mcicjm.data import Cohort
 from mcicjm.errors import DataError, ModelError, first_few
-from mcicjm.evaluation.scores.judging import cases_of, paired, read_scores, richest
+from mcicjm.evaluation.scores.judging import WEIGHT, cases_of, paired, read_scores, richest
 from mcicjm.evaluation.scores.risks import score_risks
 from mcicjm.prediction import predict_risk
 
@@ -41,7 +41,10 @@ def _mixed(tables: list[pd.DataFrame], shares: np.ndarray) -> pd.DataFrame:
     risks, logs = (np.array([table[name] for table in tables]) for name in ("risk", "log_score"))
     with np.errstate(divide="ignore"):
         log_score = special.logsumexp(logs + np.log(shares), axis=0)
-    return richest(tables).assign(risk=(shares * risks).sum(axis=0).clip(0, 1), log_score=log_score)
+    mixed = richest(tables).assign(
+        risk=(shares * risks).sum(axis=0).clip(0, 1), log_score=log_score
+    )
+    return mixed if "record" in mixed else mixed.drop(columns=WEIGHT)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
