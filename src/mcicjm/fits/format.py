@@ -15,6 +15,7 @@ import xarray as xr
 from mcicjm.design import Design
 from mcicjm.design.model import FORMAT_VERSION as FORMAT_VERSION
 from mcicjm.design.parameters import COEFFICIENTS, ONE, Parameter
+from mcicjm.design.ranges import ranges_from_priors
 from mcicjm.errors import ModelError
 
 # Attributes of the posterior, where ArviZ's selections and thinning keep them.
@@ -72,10 +73,16 @@ def design_of(idata: Any) -> Design:
         raise ModelError(
             f"Expected a fit, as returned by JointModel.fit, JointModel.at or load, {found}."
         )
-    return _read_design(idata["posterior"].attrs[DESIGN])
+    attrs = idata["posterior"].attrs
+    return _read_design(attrs[DESIGN], attrs.get(PRIORS, "[]"))
 
 
-_read_design = lru_cache(maxsize=32)(Design.from_json)
+@lru_cache(maxsize=32)
+def _read_design(text: str, priors: str) -> Design:
+    design = Design.from_json(text)
+    if design.format == 1:
+        design.ranges = ranges_from_priors(design, json.loads(priors))
+    return design
 
 
 def parameter_draws(idata: xr.DataTree) -> np.ndarray:

@@ -36,6 +36,7 @@ _ELEMENTWISE: dict[type, Callable[..., Any]] = {
     ps.Sub: np.subtract, ps.TrueDiv: np.divide, ps.Neg: np.negative, ps.Pow: _power,
     ps.Exp: _exp, ps.Expm1: np.expm1, ps.Log: np.log, ps.Log1p: _log1p,
     ps.Maximum: np.maximum, ps.Minimum: np.minimum, ps.Switch: np.where,
+    ps.Second: lambda shaped, value: np.broadcast_arrays(shaped, value)[1].copy(),
     ps.IsNan: np.isnan, ps.IsInf: np.isinf, ps.LT: np.less,
     ps.Softplus: lambda x: np.maximum(x, 0) + _log1p(_exp(-np.abs(x))),
     ps.Log1mexp: lambda x: np.where(x < -0.7, _log1p(-_exp(x)), np.log(-np.expm1(x))),

@@ -19,6 +19,7 @@ from mcicjm.data.times import DAYS_IN, snap
 from mcicjm.design import Design
 from mcicjm.design.entry import lacks_entry
 from mcicjm.design.extrapolation import warn_after_follow_up
+from mcicjm.design.ranges import check_time_unit
 from mcicjm.errors import DataError, ModelError, first_few
 from mcicjm.fits import design_of
 from mcicjm.prediction.steps import Steps, look_ahead, warn_of_held
@@ -67,6 +68,7 @@ class Landmarks:
         """A public function passes on its ``steps=``. A score says "hold", which never warns."""
         design = design_of(idata)
         require_cohort(cohort)
+        check_time_unit(design, cohort)  # on whole records: a landmark may cut off the evidence
         scale, end = time_scale(design, cohort), cohort.exit_time
         start, unstated = design.clock.start / scale, lacks_entry(design, cohort)
         if unstated:  # a record with nothing in it stands at the fit's start, not at 0
