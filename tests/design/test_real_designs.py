@@ -237,3 +237,13 @@ def test_a_random_square_of_calendar_time_is_refused_with_a_remedy():
         for shift in (0, 2010)
     ]
     assert_allclose(*found, rtol=1e-6)
+
+
+def test_events_at_the_very_start_get_a_step_of_time_at_risk():
+    """Otherwise the likelihood would rise without limit as a spike there narrows."""
+    rng = np.random.default_rng(0)
+    days = np.where(rng.random(400) < 0.1, 0, np.ceil(rng.exponential(3650, 400)))
+    table = pd.DataFrame({"id": range(400), "time": np.minimum(days, 1800), "status": days < 1800})
+    baseline = ALONE._prepare(jm.Cohort(table))[0].design.hazards["death"].baseline
+    assert baseline.start == 1
+    assert baseline.basis(np.array([0, 0.5, 1]))[:, 0].tolist() == [1, 1, 1]

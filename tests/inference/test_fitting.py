@@ -184,3 +184,12 @@ def test_importing_the_package_is_light():
     heavy = {"pymc", "pytensor", "numba", "arviz", "matplotlib"}
     code = f"import sys, mcicjm; print(sorted({heavy} & sys.modules.keys()))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+def test_fitted_trajectories_refuse_other_records_under_the_same_ids(fit, cohort):
+    assert (
+        len(jm.fitted_trajectories(fit, cohort.select([2, 5]).in_unit("days"), [1], draws=5)) == 2
+    )
+    other = jm.datasets.simulate_surveillance(10, random_seed=4).cohort
+    with pytest.raises(jm.DataError, match="not the one that was fitted"):
+        jm.fitted_trajectories(fit, other)

@@ -14,7 +14,7 @@ from mcicjm.design import Design
 from mcicjm.errors import DataError, first_few
 from mcicjm.fits.format import SUBJECTS, design_of, id_coordinate
 
-TOTALS = "mcicjm_totals"
+TOTALS, FINGERPRINT = "mcicjm_totals", "fingerprint"
 
 
 def cohort_totals(design: Design, cohort: Cohort) -> dict[str, float]:
@@ -43,6 +43,16 @@ def cohort_totals(design: Design, cohort: Cohort) -> dict[str, float]:
             bounds[np.isfinite(bounds)]
         ).sum() / max(np.isfinite(bounds).sum(), 1)
     return {name: float(total) for name, total in totals.items()}
+
+
+def fingerprints(design: Design, cohort: Cohort) -> np.ndarray:
+    """A number per subject that changes with its record. It is kept with the draws per subject."""
+    found = np.cos(37 * (cohort.exit_time - design.clock.start) / design.clock.span)
+    for name, outcome in design.markers.items():
+        lower = design.responses[name].read(outcome.family, design.table(cohort)).lower
+        values = np.cos(np.where(np.isfinite(lower), lower, np.pi / 2))
+        found += np.bincount(cohort.visit_subject, values, len(cohort))
+    return found
 
 
 def stored_totals(idata: xr.DataTree) -> dict[str, float]:

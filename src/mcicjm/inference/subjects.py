@@ -12,6 +12,7 @@ import xarray as xr
 from mcicjm.design.frames import label, ordered_key
 from mcicjm.design.missing import Incomplete, visit_starts
 from mcicjm.fits.format import EFFECTS, IMPUTED, id_coordinate
+from mcicjm.fits.totals import FINGERPRINT, fingerprints
 from mcicjm.inference.graph import Posterior
 from mcicjm.likelihood import interpret
 
@@ -85,6 +86,7 @@ class SubjectDraws:
         result = xr.Dataset()
         if design.effects:
             result[EFFECTS] = (("chain", "draw", "subject", "effect"), by_chain(effects))
+            result.coords[FINGERPRINT] = ("subject", fingerprints(design, cohort))
             result.coords.update({"subject": ids, "effect": [e.name for e in design.effects]})
         for k, (item, (rows, _)) in enumerate(gaps.items()):
             name, dim = f"{IMPUTED}_{k}", f"gap_{k}"

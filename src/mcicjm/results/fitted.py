@@ -15,6 +15,7 @@ from mcicjm.design.frames import Frame
 from mcicjm.errors import DataError, first_few
 from mcicjm.fits import design_of, parameter_draws
 from mcicjm.fits.format import EFFECTS, IMPUTED
+from mcicjm.fits.totals import FINGERPRINT, fingerprints
 from mcicjm.results.draws import spread_evenly
 from mcicjm.results.subjects import flat, subject_draws
 
@@ -58,6 +59,13 @@ class FittedDraws:
                 f"The fit has no subject with id {first_few(cohort.ids[positions < 0])}. Pass the "
                 "cohort that was fitted, or use predict_marker for new subjects."
             )
+        if FINGERPRINT in self._found.coords:
+            stored = self._found[FINGERPRINT].to_numpy()[positions]
+            if (other := np.abs(fingerprints(self.design, cohort) - stored) > 1e-3).any():
+                raise DataError(
+                    f"The record of id {first_few(cohort.ids[other])} is not the one that was "
+                    "fitted. Pass whole subjects of that cohort, or use predict_marker for others."
+                )
         return positions
 
     def _imputed(self, name: str, cohort: Cohort, rows: np.ndarray) -> np.ndarray:

@@ -84,6 +84,16 @@ class Exposure:
         gaps = gaps[gaps > 1e-7 * (self.end - self.start)]
         return float(gaps.min()) if len(gaps) else 0.0
 
+    def first_knot(self) -> float:
+        """The start, or a step later if events are dated at it.
+
+        Those have no time at risk of their own, so a spline could rise without limit there. A
+        hazard that is level over the first step cannot.
+        """
+        span = self.end - self.start
+        step = np.clip(self.resolution(), span / 2000, span / 10)
+        return self.start + float(step) * bool((self.by <= self.start).any())
+
     def most_knots(self) -> float:
         """How many stretches of follow-up exact times can tell apart, if they lie on a grid."""
         on_grid = (self.after == self.by).all() and 2 * len(np.unique(self.by)) < len(self.by) > 14
@@ -149,6 +159,7 @@ def choose_focus(exposure: Exposure, start: float, df: int) -> Focus | None:
     # Knots closer than the recorded times would fit the rounding.
     too_fine = np.diff(edges[:, ::_BINS_PER_KNOT]).min(axis=1) < 2 * exposure.resolution()
     log_prior[1:][too_fine[1:]] = -np.inf
+    edges[:, 0] = min(start, exposure.start)
     counts, times = np.diff(exposure.events_by(edges)), np.diff(exposure.time_at_risk(edges))
     basis = spline_basis(df, (shares[1:] + shares[:-1]) / 2)
     # The SDs are even in their logarithm, whose density under a Gamma(2, rate) this is.

@@ -255,7 +255,8 @@ class PSpline(Baseline):
         The last knot; by default the latest exit. Past it the hazard stays level. Stating it fixes
         the knots, which are then evenly spaced unless you give `focus`.
     start
-        The first knot; by default the earliest entry. Before it the hazard stays level.
+        The first knot; by default the earliest entry, or a step later if events are dated then.
+        Before it the hazard stays level.
     focus
         A time and a width. The knots are then evenly spaced in ``asinh((t - time) / width)``.
     """
@@ -278,7 +279,8 @@ class PSpline(Baseline):
             self.require(pair and self.focus[1] > 0, "focus", "a time and a width above 0")
 
     def learn(self, exposure: Exposure) -> Baseline:
-        start = exposure.start if self.start is None else self.start
+        usual = exposure.start if self.end else exposure.first_knot()
+        start = usual if self.start is None else self.start
         learnt = dataclasses.replace(self, start=start, end=self.end or exposure.end)
         if self.end or self.focus:
             return learnt
