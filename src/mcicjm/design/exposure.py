@@ -42,7 +42,7 @@ def refuse_waves(event: str, exposure: Exposure) -> None:
     sizes, bursts = (ends - np.arange(len(times))) * (gaps > 0), list[int]()
     for first in np.flatnonzero(sizes >= _LEAST_BURST):
         if not bursts or first >= ends[bursts[-1]]:
-            bursts.append(first)
+            bursts.append(int(first))
     largest = np.sort(np.array(sorted(bursts, key=lambda k: -sizes[k])[:_MOST_WAVES], int))
     if len(times) < _FEWEST_EVENTS or sizes[largest].sum() <= _SHARE * len(times):
         return
