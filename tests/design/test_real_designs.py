@@ -247,3 +247,16 @@ def test_events_at_the_very_start_get_a_step_of_time_at_risk():
     baseline = ALONE._prepare(jm.Cohort(table))[0].design.hazards["death"].baseline
     assert baseline.start == 1
     assert baseline.basis(np.array([0, 0.5, 1]))[:, 0].tolist() == [1, 1, 1]
+
+
+def test_disease_found_at_entry_does_not_shape_the_knots():
+    rng = np.random.default_rng(0)
+    onset = np.where(rng.random(500) < 0.2, 0, rng.exponential(10, 500))
+    exams = pd.DataFrame({"id": np.repeat(range(500), 6), "time": np.tile(np.arange(6.0), 500)})
+    exams["time"] *= rng.uniform(0.9, 1, 3000)
+    exams["positive"] = exams.time >= onset[exams.id]
+    cohort = jm.Cohort(pd.DataFrame({"id": range(500), "time": 5.0}), None, exams)
+    event = jm.HiddenEvent(sensitivity=1, prevalence=0.2, after_positive="stop")
+    baseline = Design.learn(jm.JointModel(events={"ill": event}), cohort)[0].hazards["ill"].baseline
+    assert baseline.start == 0
+    assert baseline.focus is None or baseline.focus[1] > 0.5

@@ -25,7 +25,8 @@ def exposure_to(event: str, hidden: bool, cohort: Cohort, clock: Clock) -> Expos
     np.minimum.at(found, subject[cohort.exam_positive], time[cohort.exam_positive])
     before = time < found[subject]
     np.maximum.at(healthy, subject[before], time[before])
-    ill = np.isfinite(found)
+    # One that is found at entry is prevalent, and says nothing of the hazard.
+    ill = np.isfinite(found) & (found > entry)
     exit = np.where(ill, (healthy + found) / 2, healthy)
     return Exposure(*clock, entry, exit, healthy[ill], found[ill])
 
