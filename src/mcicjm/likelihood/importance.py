@@ -71,7 +71,7 @@ def sample_subjects(
         For an average over subjects: each pairs the points with the draws in its own way, so that
         their errors cancel within a draw. A subject's result then depends on its position.
     """
-    sampler = _Sampler(design, draws, question or Question(), seed, samples, stagger)
+    sampler = SubjectSampler(design, draws, question or Question(), seed, samples, stagger)
     for first in range(0, len(cohort), BLOCK):
         own = cohort.take(np.arange(first, min(first + BLOCK, len(cohort))))
         arrays = make_arrays(design, own)
@@ -89,7 +89,9 @@ def _power_of_two(least: np.ndarray | float) -> np.ndarray:
     return 2 ** np.ceil(np.log2(np.maximum(least, 1)) - 1e-9).astype(int)
 
 
-class _Sampler:
+class SubjectSampler:
+    """Adapts each subject's proposal and quadrature, and weighs samples of its unknowns."""
+
     def __init__(
         self,
         design: Design,
@@ -173,7 +175,7 @@ class _Sampler:
     def _at_typical(self, replicas: Replicas, points: np.ndarray, answer: bool) -> np.ndarray:
         """The joint log density at the typical parameters, and then any answers."""
         samples = self.proposals.take(replicas.subjects).place(points)
-        return _run(replicas, self.typical, self.typical_chol, samples, answer)
+        return run_in_passes(replicas, self.typical, self.typical_chol, samples, answer)
 
     def _pilot(self, subjects: np.ndarray, points: Points) -> np.ndarray:
         """The log weights at the typical parameters, shaped (subjects, samples)."""
@@ -181,7 +183,7 @@ class _Sampler:
         replicas = self._replicas(subjects, count)
         proposals = self.proposals.take(replicas.subjects)
         (log_joint,) = self._at_typical(replicas, points.values, answer=False)
-        log_joint = _possible(log_joint).reshape(len(replicas.subjects), count, -1)
+        log_joint = nan_as_impossible(log_joint).reshape(len(replicas.subjects), count, -1)
         log_weights = np.logaddexp.reduce(log_joint, axis=2) - proposals.log_density(points)
         log_weights = log_weights[np.searchsorted(replicas.subjects, subjects)]
         self._require_possible(subjects, log_weights.max(axis=1))
@@ -226,12 +228,12 @@ class _Sampler:
         draws = ((np.arange(count) + 0.5) * len(self.draws) / count).astype(int)
         replicas.whiten_by(self.block.rivals.sites)
         parts = [
-            _run(replicas, self.draws[draw], self.chols[draw], part, answer=False)[0, own]
+            run_in_passes(replicas, self.draws[draw], self.chols[draw], part, answer=False)[0, own]
             for draw, part in zip(draws, np.split(padded, count, axis=2), strict=True)
         ]
         replicas.whiten_by(self.block.sites)
         shape = len(subjects), count, -1, replicas.completions
-        return np.logaddexp.reduce(_possible(np.hstack(parts)).reshape(shape), axis=3)
+        return np.logaddexp.reduce(nan_as_impossible(np.hstack(parts)).reshape(shape), axis=3)
 
     def _mix(self, subjects: np.ndarray, efficiency: np.ndarray, rivals: Rivals) -> None:
         """Give a mixture to each subject who needs one, and write down its ``efficiency``."""
@@ -261,7 +263,7 @@ class _Sampler:
             with np.errstate(invalid="ignore"):
                 gaps = np.nan_to_num(np.abs(evaluate(coarse) - fine), nan=0.0, posinf=0.0)
             # A probe at which the record is all but impossible does not matter.
-            fine = _possible(fine[0])
+            fine = nan_as_impossible(fine[0])
             error = (gaps * (fine > fine.max(axis=1, keepdims=True) - 15)).max(axis=(0, 2))
             spent = self.splits[subjects] >= MOST_SPLITS
             self.rough += list(self.ids[subjects[spent & (error > 1e-3)]])
@@ -334,7 +336,7 @@ class _Sampler:
                 row[:] = np.roll(row, -(self.block.first + subject) * count)
         by_sample = log_weights.reshape(len(subjects), -1, completions)
         by_sample -= log_proposal[:, :, None]
-        log_weights = _possible(log_weights).reshape(len(subjects), draws, -1)
+        log_weights = nan_as_impossible(log_weights).reshape(len(subjects), draws, -1)
         top = log_weights.max(axis=2)
         self._require_possible(subjects, top.min(axis=1))
         weights = np.exp(log_weights - top[:, :, None])
@@ -355,7 +357,7 @@ class _Sampler:
         )
 
 
-def _run(
+def run_in_passes(
     replicas: Replicas, parameters: np.ndarray, chol: np.ndarray, samples: np.ndarray, answer: bool
 ) -> np.ndarray:
     """``replicas.run`` for any power of two of samples."""
@@ -366,6 +368,6 @@ def _run(
     return found[:, :, : count * replicas.completions]
 
 
-def _possible(log_density: np.ndarray) -> np.ndarray:
+def nan_as_impossible(log_density: np.ndarray) -> np.ndarray:
     """Far out in the tails a hazard overflows, and the density that should be 0 is NaN."""
     return np.fmax(log_density, -np.inf)

@@ -205,7 +205,7 @@ class Replicas:
 
     def whiten_by(self, sites: np.ndarray) -> None:
         """From now on, samples are in the coordinates of these sites of the block's cases."""
-        self._sites = kernels.pack_sites(sites[self._cases])
+        self.sites = kernels.pack_sites(sites[self._cases])
 
     @cached_property
     def _density_alone(self) -> Callable[..., Any]:
@@ -225,7 +225,7 @@ class Replicas:
         log_prior: Any = 0.0
         if size:
             (fixed,) = self._fixed(parameters, effects, noise=noise)
-            effects, log_prior, _ = kernels.whiten.run(chol, effects, fixed, self._sites)
+            effects, log_prior, _ = kernels.whiten.run(chol, effects, fixed, self.sites)
         for name, (owner, _) in self.gaps.items():
             of_noise = np.bincount(owner, noise[name] ** 2 / 2 + LOG_ROOT_TWO_PI, flat.shape[1])
             log_prior = log_prior - np.repeat(of_noise, self.completions)

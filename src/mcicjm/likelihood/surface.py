@@ -21,7 +21,7 @@ from mcicjm.design import Design, make_arrays
 from mcicjm.likelihood import kernels
 from mcicjm.likelihood.density import Density
 from mcicjm.likelihood.graph import Graph
-from mcicjm.likelihood.importance import BLOCK, _possible, _run, _Sampler
+from mcicjm.likelihood.importance import BLOCK, SubjectSampler, nan_as_impossible, run_in_passes
 from mcicjm.likelihood.program import Program
 from mcicjm.likelihood.proposals import LOG_ROOT_TWO_PI, normalised
 from mcicjm.likelihood.replicas import Block, Question, Replicas, fit_sites
@@ -81,7 +81,7 @@ class Surface:
         return (np.reshape(moved, (-1, _POINTS)) - here[points]) / _STEP
 
 
-class _Resampler(_Sampler):
+class _Resampler(SubjectSampler):
     """Adapts the proposals as for any question, and then keeps samples in place of answers."""
 
     def __init__(
@@ -117,8 +117,10 @@ class _Resampler(_Sampler):
         pool = proposals.place(signs * points.values)
         mixed = np.isin(subjects, list(self.mixtures))
         pool[mixed], log_proposal[mixed] = self.mixtures.propose(subjects[mixed], count)
-        (log_joint,) = _run(replicas, self.typical, self.typical_chol, pool, answer=False)
-        log_joint = np.logaddexp.reduce(_possible(log_joint).reshape(len(pool), count, -1), axis=2)
+        (log_joint,) = run_in_passes(replicas, self.typical, self.typical_chol, pool, answer=False)
+        log_joint = np.logaddexp.reduce(
+            nan_as_impossible(log_joint).reshape(len(pool), count, -1), axis=2
+        )
         self._require_possible(subjects, log_joint.max(axis=1))
         below = normalised(log_joint - log_proposal).cumsum(axis=1)
         marks = (np.arange(kept) + rng.random((len(pool), 1))) / kept * below[:, -1:]
@@ -141,7 +143,7 @@ class _Part:
         effects: Any = whitened
         log_ratio: Any = offset
         if size:
-            effects, log_prior, _ = kernels.whiten(root, whitened, graph.fixed, replicas._sites)
+            effects, log_prior, _ = kernels.whiten(root, whitened, graph.fixed, replicas.sites)
             log_ratio += log_prior
         self._density = density = Density(graph, effects, root)
         log_ratio = pt.add(

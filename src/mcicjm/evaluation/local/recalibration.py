@@ -35,7 +35,7 @@ from mcicjm.evaluation.local.changes import (
     settle,
     with_outcomes,
 )
-from mcicjm.evaluation.studies.identification import _prior_draws
+from mcicjm.evaluation.prior_draws import draw_from
 from mcicjm.fits import design_of, make_fit, parameter_draws
 from mcicjm.fits.format import PRIORS
 from mcicjm.results.draws import spread_evenly
@@ -189,7 +189,7 @@ def _with_local_exam(
     design = with_events(original, {name: event})
     vectors = carry_over(vectors, original, design)
     for term, prior in _new_priors(design, accuracy):
-        values = _prior_draws(prior)
+        values = draw_from(prior)
         if not ((values > 0) & (values <= 1)).all():
             raise ModelError(f"The prior of the {term}, {prior}, must lie between 0 and 1.")
         vectors[..., design.layout.position[name, term]] = rng.choice(values, vectors.shape[:2])

@@ -14,20 +14,21 @@ import xarray as xr
 from mcicjm.data import Cohort
 from mcicjm.design import Design
 from mcicjm.errors import ModelError
+from mcicjm.evaluation.prior_draws import draw_from
 from mcicjm.fits import design_of
 from mcicjm.fits.diagnostics import convergence_problems
 from mcicjm.fits.totals import require_fitted
 from mcicjm.model import JointModel
 from mcicjm.results.draws import pick_draws
 from mcicjm.results.intervals import moments
-from mcicjm.spec import Description, PiecewiseConstant, Prior, Unknown
+from mcicjm.spec import Description, PiecewiseConstant, Unknown
 from mcicjm.spec.baselines import Baseline
 
 PRIOR, POSTERIOR, FLEXIBLE = "prior", "posterior", "flexible baseline"
 # Of the posterior's SD to the prior's. At 0.8 the data hold about half the prior's information.
 LITTLE, MUCH = 0.8, 0.5
 TAIL, CROWDED = 0.1, 0.3  # a tenth of the prior, and the share of the posterior that crowds it
-_PRIOR_DRAWS, _MOST_PIECES = 40_000, 20
+_MOST_PIECES = 20
 
 
 @dataclass(frozen=True, repr=False)
@@ -112,7 +113,7 @@ def check_sensitivity(
 
     draws, rows = {}, {}
     for term, prior in priors.items():
-        before = _prior_draws(prior)
+        before = draw_from(prior)
         low, high = np.quantile(before, [TAIL, 1 - TAIL])
         after = {
             source: pick_draws(fit, None)[:, design_of(fit).layout.position[hidden, term]]
@@ -132,19 +133,6 @@ def check_sensitivity(
     caution = " These figures rest on a fit that has not converged." * bool(unsettled)
     verdicts = {term: _verdict(term, table.loc[term]) + caution for term in priors}
     return SensitivityCheck(table, verdicts, draws, fits.get(FLEXIBLE))
-
-
-def _prior_draws(prior: Prior) -> np.ndarray:
-    import pymc as pm
-
-    from mcicjm.likelihood.graph import INTERPRETED
-
-    # The name may come from a file.
-    kind: Any = getattr(pm, prior.distribution, None)
-    if not hasattr(kind, "dist"):
-        raise ModelError(f"The fit's prior {prior} is no distribution of PyMC.")
-    variable = kind.dist(**prior.parameters, size=_PRIOR_DRAWS)
-    return pm.draw(variable, random_seed=0, mode=INTERPRETED)
 
 
 def _flexible_model(idata: xr.DataTree, cohort: Cohort, baseline: Baseline | None) -> JointModel:
