@@ -86,10 +86,14 @@ def _statuses(model: Description, cohort: Cohort) -> np.ndarray:
                 f"The status in subjects says only whether an event happened (id {ids}), but the "
                 f"model has the events {first_few(names)}. Give each status by name."
             )
+        censor = f"Cohort(..., censored={[CENSORED, *unknown]}), beside any that it lists already"
+        if cohort.origin is not None:  # from_dates has no such option
+            recoded = f"cohort.subjects['status'].replace({unknown}, {CENSORED!r})"
+            censor = f"cohort.with_outcome(cohort.exit_time, {recoded})"
         raise DataError(
             f"The model has no event for the status {first_few(unknown)} in subjects (id {ids}); "
             f"its events are {first_few(names)}. Spell the two alike, add an event, or treat the "
-            f"status as censoring with Cohort(..., censored={[CENSORED, *unknown[:5]]})."
+            f"status as censoring with {censor}."
         )
     return np.array([known[status.casefold()] for status in found], object)[codes]
 
@@ -99,10 +103,11 @@ def _check_watches(model: Description, cohort: Cohort, problems: Problems) -> No
     names = [*model.events, *model.endpoints]
     for name in cohort.watched_events:
         if event_key(name) not in map(event_key, names):
+            censor = f"treat it as censoring with Cohort(..., censored={[CENSORED, name]})"
+            other = censor if cohort.origin is None else 'add it to the model as Event("1")'
             problems.add(
                 f"subjects[{watch_column(name)!r}] says until when {name!r} was recorded, but the "
-                f"model's events are {first_few(names)}. Spell the two alike, or treat it as "
-                f"censoring with Cohort(..., censored={[CENSORED, name]})."
+                f"model's events are {first_few(names)}. Spell the two alike, or {other}."
             )
     for name, event in model.events.items():
         early = cohort.watched_until(name) < cohort.exit_time
