@@ -167,7 +167,9 @@ def _check_statuses(name: str, event: HiddenEvent, cohort: Cohort, problems: Pro
     refuse(
         _first_time(cohort, np.ones(len(positive), bool)) < cohort.entry_time,
         "Id {ids} has exams before entry, where the model takes subjects to be healthy (or ill "
-        "with the stated prevalence). Remove those rows from exams, or move the entry time.",
+        "with the stated prevalence). Remove the negative ones from exams. A subject with a "
+        "positive one had the event before entry: leave that subject out. Move the entry back only "
+        "if an event from then on would have kept nobody out of the cohort.",
     )
 
 
