@@ -248,7 +248,7 @@ class _Checker:
                     keep & (times < 0),
                     "is before time 0",
                     "The hidden event is counted from time 0: remove earlier exams, or move "
-                    "the origin.",
+                    "the origin. If one of them found the event, leave out its subject.",
                 )
         if owners is None or times is None or (table.name == "exams" and results is None):
             return None
