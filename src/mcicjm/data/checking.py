@@ -165,8 +165,14 @@ class _Checker:
         times = column.numbers()
         if is_single_precision(column):
             self.rounding = SINGLE_ROUNDING
+        remedy = "Give the time, or remove the row."
+        if (column.table, column.name) == ("subjects", self.roles.exit):
+            remedy = (
+                "Give the time of the event, or of the last contact for a subject with none. To "
+                "leave out those with no event would inflate every risk."
+            )
         with self.problems.collect():
-            column.refuse(np.isnan(times), "is missing", "Give the time, or remove the row.")
+            column.refuse(np.isnan(times), "is missing", remedy)
         return times
 
     def _read_subjects(self, subjects: Table) -> None:
