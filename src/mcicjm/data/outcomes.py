@@ -95,7 +95,8 @@ def _from_indicator(column: Column, censoring: set[float | str]) -> list[str]:
     if not stated and str(column.name).lower().startswith(("cens", "cnsr", "alive")):
         raise DataError(
             f"{column} is an indicator whose name leaves open whether 1 means censored. Say which "
-            'it is, as in codes={0: "death", 1: "censored"}.'
+            'it is, as in codes={0: "death", 1: "censored"} if it does, or codes={0: "censored", '
+            '1: "death"} if 1 is the event.'
         )
     censors = stated or {False}
     return [CENSORED if _YES_NO[_key(cell)] in censors else ANY_EVENT for cell in column.cells]
