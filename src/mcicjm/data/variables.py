@@ -19,6 +19,8 @@ def find_variable(records: Records, name: str) -> tuple[str, pd.Series]:
         raise DataError(
             f"{name!r} records {meaning} follow-up ended, so it cannot be a covariate: the model "
             "would use the outcome to predict itself. Remove it from the formula."
+            + f" For a trend over time, write {roles.time!r} in its place."
+            * (name == roles.exit)
         )
     if name == roles.id:
         raise DataError(
