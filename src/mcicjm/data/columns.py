@@ -212,7 +212,8 @@ def _why_not_numbers(cells: list[Any]) -> tuple[str, str]:
         return (
             "has commas in its numbers",
             'Read the file with pd.read_csv(..., decimal=","), or with thousands="," if the '
-            "commas separate thousands.",
+            "commas separate thousands. Neither converts a column that also holds text, such as "
+            '"<0,05": there, use .str.replace(",", "."), or .str.replace(",", "") for thousands.',
         )
     if found(_LIMIT):
         return (
