@@ -219,7 +219,8 @@ def _why_not_numbers(cells: list[Any]) -> tuple[str, str]:
         return (
             "has values that are not plain numbers",
             "A value beyond an assay limit can be used only in a marker. In a time or a "
-            "covariate, replace it with a number or NaN.",
+            "covariate, replace it with a number, such as the limit. A gap in its place would be "
+            "modelled like any other, not as a value beyond the limit.",
         )
     plainly = "Write each number plainly, as in -1.5. " * found(_MARKED)
     return (
