@@ -205,7 +205,10 @@ def _why_not_numbers(cells: list[Any]) -> tuple[str, str]:
     if any(isinstance(cell, _DATE_TYPES) for cell in cells):
         return "holds dates", from_dates
     if any(isinstance(cell, _DURATION_TYPES) for cell in cells):
-        return "holds durations", "Make them numbers, as in column / pd.Timedelta(days=365.25)."
+        return "holds durations", (
+            "Make them numbers in the unit of the other times. For years, that is "
+            "column / pd.Timedelta(days=365.25)."
+        )
     if found(DATE_AS_TEXT):
         return "holds dates as text", f"Convert them with pd.to_datetime. {from_dates}"
     if found(_COMMA):
