@@ -148,7 +148,7 @@ class Column:
             self.spread([label in clashing for label in labels], False, bool),
             "has labels that differ only by case, spacing, markup, width or a full stop: "
             + first_few(sorted(clashing)),
-            "Spell each one way, for example with .str.lower().",
+            "Spell each one way, with .str.lower() for case and .replace({...}) for the rest.",
         )
         declared = [str(cell) for cell in self._declared() if str(cell) in used]
         place = {label: i for i, label in enumerate(dict.fromkeys(declared or sorted(used)))}
