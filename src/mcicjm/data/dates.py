@@ -22,7 +22,8 @@ from mcicjm.errors import DataError, Problems, first_few, suggest
 
 _FROM_NUMBERS = (
     'For a spreadsheet\'s day numbers, use pd.to_datetime(..., unit="D", origin="1899-12-30"); '
-    'for numbers such as 20240131, format="%Y%m%d".'
+    'the origin is "1960-01-01" for those of SAS and Stata, and "1970-01-01" for those of R. '
+    'For numbers such as 20240131, use format="%Y%m%d".'
 )
 
 
