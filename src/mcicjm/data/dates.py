@@ -77,7 +77,8 @@ class _Calendar:
             found = ", ".join(f"{column} in {zone}" for zone, column in self.zones.items())
             raise DataError(
                 f"The dates are in different time zones ({found}), so their days may not match. "
-                "Bring them to one with .dt.tz_convert."
+                "If they are plain days, drop the zones with .dt.tz_localize(None). If they are "
+                "moments with a time of day, bring them to the local zone with .dt.tz_convert."
             )
 
 
