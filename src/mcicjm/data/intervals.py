@@ -60,7 +60,12 @@ def _ends(table: Table, left: str, right: str) -> tuple[np.ndarray, np.ndarray]:
     checks = [
         (unknown, f"and {right!r} are both missing", "Give at least one end of the interval."),
         (~valid, "is negative or infinite", "Give the time of the last negative exam, or 0."),
-        (valid & (start > end), f"is after {right!r}", "With no event, leave the right end empty."),
+        (
+            valid & (start > end),
+            f"is after {right!r}",
+            "Correct ends that are swapped. Only for a subject with no event, leave the right end "
+            "empty.",
+        ),
         (
             valid & (start > 0) & (snap(end, start) == start),
             f"equals {right!r}",
