@@ -226,7 +226,8 @@ def end_records(cohort: Cohort, rule: Threshold, runs: Runs, event: str, backdat
     if event.casefold() in {label.casefold() for label in set(status)}:
         raise DataError(
             f"The cohort already has the status {event!r}. Derive the endpoint from the records "
-            "as they were before it, or choose another name."
+            "as they were before it. Only if that status is a different event, give the endpoint "
+            "another name."
         )
     backdate = backdate and rule.dating != "confirmation"
     dated, exit = (runs.first if backdate else runs.confirmed), cohort.exit_time
