@@ -136,7 +136,8 @@ class Table:
             "has ids that are not in subjects",
             f"Add those subjects or remove their rows. The ids in subjects look like "
             f"{first_few(subjects.id.ids[:3])}; if the spelling differs, as with leading zeros, "
-            f"read every table with dtype={{{self.id.name!r}: str}}.",
+            f"read every table with dtype={{{self.id.name!r}: str}}, and restore any zeros that a "
+            "file has lost with .str.zfill.",
         )
         return owners
 
