@@ -117,7 +117,10 @@ class _Planner:
             if has_own and readings.max() < 2:
                 raise DataError(
                     f"No subject has two readings of {outcome.name!r}, so its random effects "
-                    'cannot be told from noise. Use it as a covariate, or give it random="0".'
+                    "cannot be told from noise. If it was read by entry, use it as a covariate in "
+                    "place of a marker; a later reading would let the hazard see the future. Or "
+                    'give it random="0" and remove every link to it, since its trajectory then '
+                    "holds nothing of a subject's own readings."
                 )
             self._add_fixed(predictor, fixed, basis, fit)
             if has_own:
