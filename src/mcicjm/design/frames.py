@@ -142,7 +142,8 @@ class Table:
 def unseen_levels(name: str, unseen: Any, levels: Any) -> DataError:
     return DataError(
         f"{name!r} has the level(s) {first_few(unseen)}, which the fit has not seen. "
-        f"Recode them as one of {first_few(levels, 20)}."
+        f"Recode them as one of {first_few(levels, 20)} only if they mean the same. The fit says "
+        "nothing of a new category: leave those subjects out, or fit a model without this term."
     )
 
 
