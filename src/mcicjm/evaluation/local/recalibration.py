@@ -217,10 +217,13 @@ def _exam_priors(
 def _check_events(design: Design, cohort: Cohort, levels: list[str], strengths: list[str]) -> None:
     counts = {name: len(event_times(design, cohort, name)) for name in levels}
     if unseen := [name for name in levels if not counts[name]]:
+        others = [name for name in levels if counts[name]]
         raise DataError(
             f"The cohort has no {unseen[0]!r}, so it cannot give that event a level. If the event "
             "is not recorded here, or the cohort is too small to show it, keep the original's "
-            f"level with events={[name for name in levels if counts[name]]}."
+            f"level with events={others}."
+            + " Unless you also name markers=, use the original fit as it is."
+            * (not others)
         )
     for name, count in counts.items():
         if count < (FEW_FOR_ASSOCIATION if name in strengths else FEW_EVENTS):
