@@ -149,7 +149,7 @@ def incidence_times(
     if early.all():
         raise ModelError(
             f"Every time is before the start, {begin:g}. times= are on the fit's clock: for the "
-            f"risk within {grid[-1]:g} of the start, give times={begin + grid[-1]:g}."
+            f"risk within {grid[-1]:g} of the start, give times={begin + grid[-1]:.12g}."
         )
     if start is None:
         warn_before_follow_up(design, grid * scale)
