@@ -35,7 +35,8 @@ _STEP = 1e-6
 class Surface:
     """The log-likelihood of a conformed cohort near ``anchor``, less its value there.
 
-    Each subject has ``sets`` separate sets of ``copies`` samples, and a call uses one set.
+    Each subject has ``sets`` separate sets of ``copies`` samples, and a call uses one set. Unless
+    ``events``, the likelihood is that of the readings alone.
     """
 
     def __init__(
@@ -46,20 +47,32 @@ class Surface:
         seed: int,
         copies: int,
         sets: int = 1,
+        events: bool = True,
     ) -> None:
         self.design, self.anchor = design, anchor
+        self._cohort, self._options = cohort, (seed, copies, sets, events)
         sampler = _Resampler(design, anchor, seed, copies, sets)
         for first in range(0, len(cohort), BLOCK):
             arrays = make_arrays(design, cohort.take(np.arange(len(cohort))[first:][:BLOCK]))
-            block = Block(arrays, first, *fit_sites(arrays, anchor), Question(), True)
+            block = Block(arrays, first, *fit_sites(arrays, anchor), Question(), events)
             list(sampler.sample(block))
         self._parts = sampler.parts
 
     def __call__(self, vector: np.ndarray, turn: int = 0) -> tuple[float, np.ndarray]:
         """The value, and the gradient with the random effects' covariance held fixed."""
-        root = self.design.covariance_factor(vector)
-        values, gradients = zip(*(part(vector, root, turn) for part in self._parts), strict=True)
-        return float(sum(values)), np.sum(gradients, axis=0)
+        return self.with_root(vector, self.design.covariance_factor(vector), turn)[:2]
+
+    def with_root(
+        self, vector: np.ndarray, root: np.ndarray, turn: int = 0
+    ) -> tuple[float, np.ndarray, np.ndarray]:
+        """The value at this Cholesky factor of the covariance, and the gradient in each of both."""
+        found = zip(*(part(vector, root, turn) for part in self._parts), strict=True)
+        value, by_vector, by_root = (np.sum(own, axis=0) for own in found)
+        return float(value), by_vector, by_root
+
+    def anchored_at(self, anchor: np.ndarray) -> Surface:
+        """The same likelihood, from samples that suit another vector."""
+        return Surface(self.design, self._cohort, anchor, *self._options)
 
     def slopes(self, event: str, directions: np.ndarray) -> np.ndarray:
         """How much a unit step from the anchor in each direction adds to an event's log hazard.
@@ -98,7 +111,8 @@ class _Resampler(SubjectSampler):
             efficiency[subjects] = self._adapt(subjects)
             if self.block.rivals:
                 self._mix(subjects, efficiency, self.block.rivals)
-        if self.block.arrays.design.hazards:
+        arrays = self.block.arrays
+        if arrays.design.hazards and (self.block.events or arrays.timeline.before_entry):
             self._refine(subjects)
         rows = np.cumsum(self.rows[subjects] * 2.0 ** self.splits[subjects]) * self._copies
         for own in np.split(subjects, np.flatnonzero(np.diff(rows // _ROWS_AT_ONCE)) + 1):
@@ -122,12 +136,31 @@ class _Resampler(SubjectSampler):
             nan_as_impossible(log_joint).reshape(len(pool), count, -1), axis=2
         )
         self._require_possible(subjects, log_joint.max(axis=1))
-        below = normalised(log_joint - log_proposal).cumsum(axis=1)
-        marks = (np.arange(kept) + rng.random((len(pool), 1))) / kept * below[:, -1:]
-        chosen = np.array(list(map(np.searchsorted, below, marks)))
-        chosen = chosen.reshape(len(pool), self._sets, self._copies).swapaxes(0, 1)
+        # Equally spaced marks along this order put one sample of each set in each of its cells.
+        order = _cell_order(pool)
+        weights = np.take_along_axis(normalised(log_joint - log_proposal), order, axis=1)
+        below = weights.cumsum(axis=1)
+        marks = (np.arange(kept) + rng.random((len(pool), kept))) / kept * below[:, -1:]
+        places = np.array(list(map(np.searchsorted, below, marks)))
+        chosen = np.take_along_axis(order, places, axis=1).reshape(len(pool), self._copies, -1)
+        chosen = rng.permuted(chosen, axis=2).transpose(2, 0, 1)
         samples = np.take_along_axis(pool[None], chosen[:, :, None], axis=3)
         return samples, np.take_along_axis(log_joint[None], chosen, axis=2)
+
+
+def _cell_order(pool: np.ndarray) -> np.ndarray:
+    """An order of each subject's samples in which neighbours lie close together.
+
+    ``pool`` is shaped (subjects, coordinates, samples). The samples are halved at the median of one
+    coordinate, each half at that of the next, and so on.
+    """
+    subjects, size, count = pool.shape
+    order = np.tile(np.arange(count), (subjects, 1))
+    for level in range(count.bit_length() - 1):
+        values = np.take_along_axis(pool[:, level % size], order, axis=1)
+        within = values.reshape(subjects, 2**level, -1).argsort(axis=2)
+        order = np.take_along_axis(order.reshape(within.shape), within, axis=2).reshape(order.shape)
+    return order
 
 
 class _Part:
@@ -146,17 +179,17 @@ class _Part:
             effects, log_prior, _ = kernels.whiten(root, whitened, graph.fixed, replicas.sites)
             log_ratio += log_prior
         self._density = density = Density(graph, effects, root)
-        log_ratio = pt.add(
-            log_ratio, density.of_readings(), density.of_events(), *density.entry_survival()
-        )
+        log_ratio = pt.add(log_ratio, density.of_readings(), *density.entry_survival())
+        if block.events:
+            log_ratio += density.of_events()
         if graph.arrays.timeline.before_entry:
             log_ratio -= _entry_mean(block, replicas, density, root)
-        # Far out in the tails a hazard overflows, which only the caller can back away from.
         count, each = len(replicas.subjects), replicas.copies * completions
         by_subject = log_ratio.reshape((replicas.copies, count, -1)).dimshuffle(1, 0, 2).ravel()
         sums = kernels.ragged_logsumexp(by_subject, each * np.arange(count + 1))[0]
         total = sums.sum() - count * np.log(replicas.copies)
-        self._run = Program(self._inputs, [total, pt.grad(total, graph.parameters)])
+        gradients: Any = pt.grad(total, [graph.parameters, root], disconnected_inputs="ignore")
+        self._run = Program(self._inputs, [total, *gradients])
 
         self._sets = []
         for own, log_joint in zip(samples, at_anchor, strict=True):

@@ -32,10 +32,12 @@ from mcicjm.evaluation.local.changes import (
     settle,
     with_outcomes,
 )
+from mcicjm.evaluation.local.markers import refit_markers
 from mcicjm.fits import design_of
 from mcicjm.results.curves import choose
 from mcicjm.results.draws import pick_draws
 from mcicjm.results.intervals import interval
+from mcicjm.results.sampled import was_fitted
 from mcicjm.spec.seeds import Seed, whole_seed
 
 if TYPE_CHECKING:
@@ -103,8 +105,8 @@ def check_hazards(
     idata
         A fit. It need not hold its subjects.
     cohort
-        The fitted cohort, or another. The hazard's coefficients are estimated from it, so a level
-        or an effect that merely differs from the fit's does not count against the form.
+        The fitted cohort, or another. The hazard's coefficients and the markers' submodels are
+        estimated from it, so values that merely differ from the fit's are no fault of form.
     event
         One event. By default, all.
     prob
@@ -127,14 +129,19 @@ def check_hazards(
     if not any(design.hazards[name].columns for name in names):
         raise ModelError("The hazard has no terms to check.")
     mean, rows, curves = pick_draws(idata, None).mean(axis=0), [], []
+    times_of = {name: event_times(design, cohort, name) for name in design.hazards}
+    frequent = [name for name, times in times_of.items() if len(times) >= FEWEST_EVENTS]
+    if set(frequent) & set(names) and not was_fitted(idata, cohort):
+        hazards = [_directions(design, design.hazards[name]) for name in frequent]
+        mean = refit_markers(design, cohort, mean, seed, hazards)
     for name in names:
-        times = event_times(design, cohort, name)
+        times = times_of[name]
         cuts = _cuts(times, cohort)
-        wider, steps, tests = _widened(design, name, cuts)
+        wider, tests = _widened(design, name, cuts)
         note = f"needs {FEWEST_EVENTS} events, and has {len(times)}" * (len(times) < FEWEST_EVENTS)
         if tests and not note:
             surface = Surface(wider, cohort, carry_over(mean, design, wider), seed, _COPIES)
-            null = _Null(surface, cohort, name, steps, tests, seed)
+            null = _Null(surface, name, tests)
         edges = np.array([cohort.entry_time.min(), *cuts, cohort.exit_time.max()])
         for test in tests:
             keys = {"event": name, "check": test.check, "term": test.term}
@@ -158,6 +165,12 @@ def check_hazards(
     return HazardChecks(table.set_index(columns[:3]), every, design.unit)
 
 
+def _directions(design: Design, hazard: Hazard) -> np.ndarray:
+    """What is estimated of a hazard, as rows: its baseline's free directions, then its columns."""
+    positions = [design.layout.position[hazard.name, column.name] for column in hazard.columns]
+    return np.vstack([baseline_moves(design, hazard)[1], np.eye(len(design.layout))[positions]])
+
+
 def _cuts(times: np.ndarray, cohort: Cohort) -> list[float]:
     """Times that divide the events evenly, as far as ties allow, and leave some after the last."""
     if not len(times):
@@ -166,10 +179,8 @@ def _cuts(times: np.ndarray, cohort: Cohort) -> list[float]:
     return [float(f"{cut:.9g}") for cut in (cuts[cuts < times.max()] if len(cuts) > 1 else cuts)]
 
 
-def _widened(
-    design: Design, event: str, cuts: list[float]
-) -> tuple[Design, list[str], list[_Test]]:
-    """The design with the terms of every alternative, its steps in time, and the tests."""
+def _widened(design: Design, event: str, cuts: list[float]) -> tuple[Design, list[_Test]]:
+    """The design with the terms of every alternative and with steps in time, and the tests."""
     hazard, described = design.hazards[event], design.model.events[event]
     time = design.time_name if design.time_name.isidentifier() else f"Q({design.time_name!r})"
     steps = [f"I(1 * ({time} > {cut!r}))" for cut in cuts]
@@ -191,7 +202,7 @@ def _widened(
         if own and all(map(all, stepped)):
             tests.append(_Test(PROPORTIONAL, ":".join(term), [c.name for c in own], stepped))
     tests += [_Test(LINEAR, code, [code], [[f"square({code})"]]) for code in links]
-    return wider, steps, tests
+    return wider, tests
 
 
 def _parts(column: Column) -> frozenset[tuple[str, int]]:
@@ -217,27 +228,17 @@ class _Alternative(NamedTuple):
 class _Null:
     """One event's hazard as the model has it, fitted to the cohort, with steps in its baseline."""
 
-    def __init__(
-        self,
-        surface: Surface,
-        cohort: Cohort,
-        event: str,
-        steps: list[str],
-        tests: list[_Test],
-        seed: int,
-    ) -> None:
+    def __init__(self, surface: Surface, event: str, tests: list[_Test]) -> None:
         design, hazard = surface.design, surface.design.hazards[event]
         names = [column.name for column in hazard.columns]
-        baseline = baseline_moves(design, hazard)[1]
-        positions = [design.layout.position[event, name] for name in names]
-        self._directions = np.vstack([baseline, np.eye(len(design.layout))[positions]])
-        self._row = {name: len(baseline) + k for k, name in enumerate(names)}
+        self._directions = _directions(design, hazard)
+        of_baseline = len(self._directions) - len(names)
+        self._row = {name: of_baseline + k for k, name in enumerate(names)}
         self._values = surface.slopes(event, self._directions)
         tested = {name for test in tests for own in test.added for name in own}
         own = [name for name in names if name not in tested]
-        self._rows = [*range(len(baseline)), *(self._row[name] for name in own)]
-        changes = Changes(surface, surface.anchor, self._moves(self._rows))
-        self._changes, self._mode = settle(changes, cohort, seed, _COPIES)
+        self._rows = [*range(of_baseline), *(self._row[name] for name in own)]
+        self._changes, self._mode = settle(surface, self._moves(self._rows))
 
     def _moves(self, rows: list[int]) -> np.ndarray:
         """These directions made orthogonal in turn, and equally large. Redundant ones are lost."""

@@ -7,7 +7,7 @@ marginal one: random effects and missing covariates are integrated out.
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 _STEP, _MOST_STEPS, _MOST_ANCHORS = 1e-5, 300, 6
 _CLOSE = 1e-3  # twice the rise in log density that is left when a search stops
-_NEAR_ANCHOR = 16  # the same, from the anchor: beyond that the subjects are sampled anew
+NEAR_ANCHOR = 16  # the same, from the anchor: beyond that the subjects are sampled anew
 NO_MODE = (
     "The fit cannot be brought to agree with this cohort. Check that its times, covariates and "
     "markers are in the units of the fit, which model_of(fit).columns lists."
@@ -36,11 +36,16 @@ class Mode(NamedTuple):
     precision: np.ndarray
 
 
+class LogLikelihood(Protocol):
+    def __call__(self, vector: np.ndarray, turn: int = 0, /) -> tuple[float, np.ndarray]:
+        """Its value and gradient. ``turn`` chooses among sets of samples, as for ``Surface``."""
+
+
 @dataclass(frozen=True)
 class Changes:
-    """``moves`` is shaped (changes, layout)."""
+    """The posterior of x. ``moves`` has a row for each of its elements, as long as ``vector``."""
 
-    surface: Surface
+    surface: LogLikelihood
     vector: np.ndarray
     moves: np.ndarray
 
@@ -86,18 +91,18 @@ class Changes:
         raise DataError(NO_MODE)
 
 
-def settle(changes: Changes, cohort: Cohort, seed: int, *sizes: int) -> tuple[Changes, Mode]:
-    """The mode, and these changes on a surface whose anchor is near it."""
-    from mcicjm.likelihood.surface import Surface
+def settle(surface: Surface, moves: np.ndarray) -> tuple[Changes, Mode]:
+    """The posterior of changes to the surface's anchor, and its mode.
 
-    design, x = changes.surface.design, np.zeros(len(changes.moves))
+    While the mode is far from where the subjects were sampled, they are sampled again there.
+    """
+    changes, x = Changes(surface, surface.anchor, moves), np.zeros(len(moves))
     for _ in range(_MOST_ANCHORS):
         mode = changes.mode(x)
-        if (mode.x - x) @ mode.precision @ (mode.x - x) < _NEAR_ANCHOR:
+        if (mode.x - x) @ mode.precision @ (mode.x - x) < NEAR_ANCHOR:
             return changes, mode
         x = mode.x
-        surface = Surface(design, cohort, changes.vector + x @ changes.moves, seed, *sizes)
-        changes = Changes(surface, changes.vector, changes.moves)
+        changes = Changes(surface.anchored_at(changes.vector + x @ moves), changes.vector, moves)
     raise DataError(NO_MODE)
 
 

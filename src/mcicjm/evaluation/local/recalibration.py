@@ -142,7 +142,7 @@ def recalibrate(
     for name in strengths:
         found.append(_strength(design, name, surface))
     moves = np.vstack([change.moves for change in found])
-    changes, mode = settle(Changes(surface, surface.anchor, moves), cohort, seed, _COPIES, _SETS)
+    changes, mode = settle(surface, moves)
     x = _modes(changes, mode, flat) + _deviations(changes, mode, len(flat), rng)
     x = x.reshape(*vectors.shape[:2], -1)
 

@@ -17,6 +17,7 @@ from mcicjm.evaluation.scores.cases import Cases, log_odds
 from mcicjm.results.intervals import interval
 
 _SMALL = 1e-9
+_SEPARATING = 1e10  # a condition number that a regression with a finite maximum stays far below
 
 
 def normal_quantile(prob: float) -> float:
@@ -141,7 +142,8 @@ def logistic(
         inverse = np.linalg.pinv(information + ridge * np.eye(len(slopes)))
         step = inverse @ ((cases.ill - cases.weight * chance) @ columns - ridge * slopes)
         if (longest := np.abs(step).max()) < 1e-9:
-            if np.abs(slopes).max() > 20:
+            # Under separation the steps stop only because a direction has lost its information.
+            if np.linalg.cond(information + ridge * np.eye(len(slopes))) > _SEPARATING:
                 break
             reach = inverse @ columns.T
             return slopes, cases.errors(reach * (1 - chance), -reach * chance)

@@ -14,6 +14,7 @@ import numpy as np
 from mcicjm.data import Cohort
 from mcicjm.design import Design
 from mcicjm.design.quadrature import Segments
+from mcicjm.evaluation.local.markers import refit_markers
 from mcicjm.likelihood.importance import sample_subjects
 from mcicjm.likelihood.replicas import Answer, Question, Replicas
 from mcicjm.likelihood.trajectories import Both, Trajectories
@@ -46,14 +47,15 @@ class _LogHazards(Question):
 
 
 def marker_paths(
-    design: Design, cohort: Cohort, start: float, until: float, sampling: Sampling
+    design: Design, cohort: Cohort, start: float, until: float, sampling: Sampling, refit: bool
 ) -> np.ndarray:
     """Equally likely paths from ``start`` to ``until``, shaped (subjects, paths, curves, MIDDLES).
 
     The curves are each event's log hazard, less the subjects' mean, and then each marker's linear
     predictor. The log hazards bring in the model's covariates and links, such as a slope. A
     subject's paths have the mean of its posterior, and the spread along its two main directions.
-    The cohort is conformed, and the times are in the fit's unit.
+    The cohort is conformed, and the times are in the fit's unit. With ``refit``, the markers'
+    parameters are first estimated from this cohort's readings.
     """
     events, markers = list(design.hazards), list(design.markers)
     question: Question = _LogHazards(events, start + (until - start) * EDGES)
@@ -64,9 +66,11 @@ def marker_paths(
         question = Both(question, Trajectories(markers, grid, given))
     shape = (len(events) + len(markers), len(MIDDLES))
     paths = np.empty((len(cohort), 2 * DIRECTIONS, *shape))
-    centre = sampling.draws.mean(axis=0, keepdims=True)
+    centre = sampling.draws.mean(axis=0)
+    if refit and design.effects:
+        centre = refit_markers(design, cohort, centre, sampling.seed)
     for part in sample_subjects(
-        design, cohort, centre, question, seed=sampling.seed, samples=SAMPLES, events=False
+        design, cohort, centre[None], question, seed=sampling.seed, samples=SAMPLES, events=False
     ):
         mean = part.mean(part.answers)
         spread = (part.answers - mean[..., None, None]) * np.sqrt(part.weights)

@@ -220,8 +220,12 @@ class Request:
         # The reference model looks no further than the exams that tell of the last time.
         reach = max(2 * last - start, *(own.last_telling(last).max() for own in records))
         until = np.clip(max(own.exit.max() for own in records), last, reach)
+        # The fits of a cross-validation have learnt the markers from this very population.
+        refit = len(folds) == 1
         return [
-            own.with_paths(marker_paths(design, fitted, start * k, until * k, sampling), until)
+            own.with_paths(
+                marker_paths(design, fitted, start * k, until * k, sampling, refit), until
+            )
             for own, (design, fitted, k, sampling) in zip(records, inputs, strict=True)
         ]
 
