@@ -20,7 +20,9 @@ SLOPE_SD, NOISE = 0.25, 0.5
 @dataclass(frozen=True)
 class Scenario:
     """``link`` is the true association, and the fit's is 0.7. The true hazard is ``level`` times
-    the fit's. ``triggered`` adds an exam at each visit whose reading is above 1."""
+    the fit's. ``triggered`` adds an exam at each visit whose reading is above 1. ``shift`` and
+    ``drift`` move the marker's level and slope away from the fit's, and readings are ``every`` so
+    many half years."""
 
     hidden: bool
     link: float = 0.7
@@ -28,6 +30,8 @@ class Scenario:
     competing: bool = False
     triggered: bool = False
     shift: float = 0.0
+    drift: float = 0.0
+    every: int = 1
 
     def fit(self):
         hazard = "value(y)", jm.Exponential()
@@ -51,7 +55,7 @@ class Scenario:
         intercept, slope = rng.normal(size=(2, n, 1))
 
         def marker(times):
-            return intercept + self.shift + (0.05 + self.shift / 5 + SLOPE_SD * slope) * times
+            return intercept + self.shift + (0.05 + self.drift + SLOPE_SD * slope) * times
 
         def draw(rate, link):
             middles = (GRID[1:] + GRID[:-1]) / 2
@@ -79,7 +83,8 @@ class Scenario:
         exams = rows(followed & held, positive=positive) if self.hidden else None
         first = {"event": np.where(onset < other, onset, np.inf)}
         first["other"] = np.where(other < onset, other, np.inf)
-        return jm.Cohort(subjects, rows(followed, y=readings), exams), pd.DataFrame(first)
+        read = followed & (np.arange(len(VISITS)) % self.every == 0)
+        return jm.Cohort(subjects, rows(read, y=readings), exams), pd.DataFrame(first)
 
 
 def plain_measures(risk, case):
@@ -120,10 +125,16 @@ SCENARIOS = {
         "hazard halved": {"level": 0.5},
         "competing event": {"competing": True},
         "triggered exams": {"triggered": True},
-        "triggered exams, wrong model": {"triggered": True, "link": 0.35, "shift": 0.5},
+        "triggered exams, wrong model": {
+            "triggered": True,
+            "link": 0.35,
+            "shift": 0.5,
+            "drift": 0.1,
+        },
     }.items()
     if hidden or "triggered" not in changes
 }
+SCENARIOS["hidden, another marker"] = Scenario(True, shift=-1.5, drift=0.5, every=4)
 
 
 def replicate(scenario, seed, n=1000):

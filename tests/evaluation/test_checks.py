@@ -8,13 +8,15 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
+from evaluation import local_studies as study
 from scipy import stats
 
 import mcicjm as jm
 from mcicjm.design import Design
+from mcicjm.evaluation.studies.checks import _as_if_true, _has_seen
 from mcicjm.evaluation.studies.replicates import Replicator
 from mcicjm.fits import design_of, make_fit, parameter_draws
-from mcicjm.fits.totals import TOTALS, cohort_totals
+from mcicjm.fits.totals import FINGERPRINT, TOTALS, cohort_totals, fingerprints
 from mcicjm.plots import checks as plots
 
 MODEL = jm.JointModel(
@@ -116,7 +118,7 @@ def test_replicates_have_as_many_visits_exams_and_events_as_new_studies(entry):
         jm.simulate(fit, people, **PLAN, jitter=0.04, entry_time=entry, random_seed=rng).cohort
         for _ in range(3)
     ]
-    again = [Replicator(design_of(fit), parameter_draws(fit)[0], c)(0, rng) for c in new]
+    again = [Replicator(design_of(fit), c)(parameter_draws(fit)[0, 0], rng) for c in new]
     expected = np.mean([sizes(cohort) for cohort in new], axis=0)
     assert np.mean([sizes(cohort) for cohort in again], axis=0) == pytest.approx(expected, rel=0.04)
 
@@ -301,3 +303,35 @@ def test_p_values_of_the_fitted_cohort_do_not_pile_up_near_one():
         fit["posterior"].attrs[TOTALS] = json.dumps(cohort_totals(design, cohort))
         found.append(jm.predictive_check(fit, cohort, draws=20, random_seed=seed)["p_value"][0])
     assert np.mean(found) == pytest.approx(11 / 21, abs=2 * 0.29 / np.sqrt(12))
+
+
+def test_a_part_of_the_fitted_cohort_is_known_by_its_records_and_not_by_its_ids(simulated):
+    cohort, truth = simulated
+    fit = with_effects(study.scattered(at(), {("death", "log_rate"): 0.3}, 20), truth)
+    marks = fingerprints(design_of(fit), design_of(fit).conform(cohort))
+    fit["subject_draws"].coords[FINGERPRINT] = ("subject", marks)
+    others = jm.simulate(at(), subjects(60), **PLAN, random_seed=5).cohort
+
+    def check(own, **options):
+        return p_values(jm.predictive_check(fit, own, draws=20, **options))
+
+    part = cohort.take(np.arange(60))
+    assert check(part).equals(check(part, fitted=True))
+    assert not check(part).equals(check(part, fitted=False))
+    assert check(others).equals(check(others, fitted=False))
+    with pytest.raises(jm.ModelError, match="True, False or None"):
+        check(part, fitted="yes")
+
+
+def test_a_recalibrated_fit_varies_only_what_its_cohort_has_not_taught_it(tmp_path):
+    cohort, keys = study.cohort(150, 1, extra=study.doubled), [("ill", "log_rate"), ("y", "time")]
+    original = study.scattered(study.truth(cohort), dict(zip(keys, [0.5, 0.002], strict=True)), 60)
+    jm.save(jm.recalibrate(original, cohort, random_seed=1), tmp_path / "f.nc", subjects=False)
+    fit = jm.load(tmp_path / "f.nc").isel(draw=slice(0, None, 2))
+    design = design_of(fit)
+    assert _has_seen(fit, design.conform(cohort))
+    assert not _has_seen(fit, design.conform(study.cohort(150, 2, extra=study.doubled)))
+    rate, slope = (design.layout.position[key] for key in keys)
+    vectors, posterior = _as_if_true(fit, None, np.random.default_rng(0)), parameter_draws(fit)[0]
+    assert vectors[:, slope] == pytest.approx(posterior[:, slope])
+    assert vectors[:, rate].std() < 0.1 * posterior[:, rate].std()

@@ -76,3 +76,20 @@ def test_too_few_events_give_a_reason_and_no_p_value():
     assert found.tests["note"].str.contains("needs 20 events").all()
     with pytest.raises(jm.DataError, match="nothing to plot"):
         jm.plots.check_hazards(found)
+
+
+def test_markers_that_differ_from_the_fits_are_no_fault_of_form():
+    cohort, narrow = study.cohort(500, 0), np.diag([0.4, 0.05]) ** 2
+    changed = {("y", "Intercept"): 0.0, ("y", "sigma"): 0.2, ("random", "covariance"): narrow}
+    other = study.model().at(study.values() | changed, cohort)
+    found = [jm.check_hazards(fit, cohort).tests for fit in (study.truth(cohort), other)]
+    assert np.sqrt(found[1]["statistic"].to_numpy()) == pytest.approx(
+        np.sqrt(found[0]["statistic"]), abs=0.15
+    )
+
+
+def test_the_seed_hardly_matters():
+    """An error of 0.3 in the root of the statistic would raise the test's size to 6%."""
+    cohort = study.cohort(200, 5, extra=bent)
+    found = [jm.check_hazards(study.truth(cohort), cohort, random_seed=k).tests for k in range(4)]
+    assert np.sqrt([own["statistic"] for own in found]).std(axis=0).max() < 0.08

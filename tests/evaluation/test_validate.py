@@ -10,6 +10,8 @@ from numpy.testing import assert_allclose
 from scipy import special
 
 import mcicjm as jm
+from mcicjm.evaluation.scores import estimates
+from mcicjm.evaluation.scores.cases import Cases
 from mcicjm.evaluation.scores.stacking import best_shares
 
 
@@ -138,3 +140,22 @@ def test_a_cross_validation_is_validated_as_one_cohort(candidates):
     fits, validations = candidates
     pooled = jm.validate(validations["x"], landmark=1, times=4)
     pd.testing.assert_frame_equal(pooled, jm.validate(fits["x"], validations["x"].cohort, 1, 4))
+
+
+@pytest.mark.parametrize("low", [30, 100, 170])
+def test_a_group_with_no_cases_leaves_the_slope_undefined(low):
+    risk, case = np.repeat([0.01, 0.05], [low, 200 - low]), np.arange(200) >= 195
+    slope = estimates.calibration_slope(risk, Cases(case * 1.0, np.ones(200)))
+    assert np.isnan(slope.value)
+    assert "separate" in slope.note
+
+
+def test_intervals_cover_with_five_cases():
+    rng, cases = np.random.default_rng(0), Cases((np.arange(205) < 5) * 1.0, np.ones(205))
+    covered = []
+    for _ in range(400):
+        risk = special.expit(rng.normal(cases.case, 1) - 3)
+        for measure, true in {estimates.auc: 0.7602, estimates.calibration_slope: 1}.items():
+            _, lower, upper = measure(risk, cases).interval(pd.Series(range(205)), 1.96)
+            covered.append(lower < true < upper)
+    assert np.reshape(covered, (-1, 2)).mean(axis=0) == pytest.approx(0.96, abs=0.03)

@@ -134,7 +134,7 @@ def test_replicates_lose_their_subjects_as_the_clinic_did():
     cohort = registers.cohort(registers.tables(4000, 3, lost=(0.1, 0.3)))
     fit = chosen()
     vectors = parameter_draws(fit).reshape(1, -1)
-    replicate = Replicator(design_of(fit), vectors, cohort)(0, np.random.default_rng(0))
+    replicate = Replicator(design_of(fit), cohort)(vectors[0], np.random.default_rng(0))
     for name, rate in RATES.items():
         count, time = np.sum(replicate.status == name), replicate.watched_until(name).sum()
         assert count / time == pytest.approx(rate, rel=0.08)

@@ -89,3 +89,47 @@ def test_predictive_p_values_of_the_fitted_cohort_are_uniform_only_under_a_right
     assert right.mean().to_numpy() == pytest.approx(11 / 21, abs=3 * 0.29 / np.sqrt(30))
     assert (right < 0.05).to_numpy().mean() < 0.11
     assert (wrong["positivity"] < 0.05).mean() >= 0.5
+
+
+def uniform_on_average(p_values):
+    """Ranks among 21 have the mean 11 / 21 and the SD 0.29."""
+    print(p_values.mean(), (p_values < 0.05).sum())
+    return (abs(p_values.mean() - 11 / 21) < 3 * 0.29 / np.sqrt(len(p_values))).all()
+
+
+def test_predictive_p_values_are_uniform_on_a_part_of_the_fitted_cohort():
+    def check(seed):
+        cohort = study.cohort(150, 500 + seed)
+        fit = fitted(study.model(), cohort, seed)
+        part = cohort.take(np.flatnonzero(cohort.subjects["arm"] != "a"))
+        return by_check(fit, part, seed)
+
+    found = pd.DataFrame(map(check, range(40)))
+    assert uniform_on_average(found["default"])
+    assert not uniform_on_average(found["new"])
+
+
+def test_predictive_p_values_are_uniform_on_the_cohort_that_recalibrated_a_fit():
+    sds = {("ill", "log_rate"): 0.15, ("ill", "value(y)"): 0.1, ("y", "Intercept"): 0.1}
+
+    def check(seed):
+        cohort, rng = (
+            study.cohort(100, 700 + seed, extra=study.doubled),
+            np.random.default_rng(seed),
+        )
+        estimates = {key: rng.normal(study.values()[key], sd) for key, sd in sds.items()}
+        original = study.scattered(study.model().at(study.values() | estimates, cohort), sds, 40)
+        return by_check(jm.recalibrate(original, cohort, random_seed=seed), cohort, seed)
+
+    found = pd.DataFrame(map(check, range(100)))
+    assert uniform_on_average(found["default"])
+    assert not uniform_on_average(found["new"])
+
+
+def by_check(fit, cohort, seed):
+    """The p-values by default, and if the subjects are taken to be new."""
+    tables = {
+        name: jm.predictive_check(fit, cohort, draws=20, random_seed=seed, fitted=seen)
+        for name, seen in {"default": None, "new": False}.items()
+    }
+    return pd.concat({name: t.groupby("check")["p_value"].first() for name, t in tables.items()})

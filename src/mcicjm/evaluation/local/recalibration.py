@@ -35,6 +35,7 @@ from mcicjm.evaluation.local.changes import (
     settle,
     with_outcomes,
 )
+from mcicjm.evaluation.local.modes import MODES, modes_group
 from mcicjm.evaluation.prior_draws import draw_from
 from mcicjm.fits import design_of, make_fit, parameter_draws
 from mcicjm.fits.format import PRIORS
@@ -143,13 +144,17 @@ def recalibrate(
         found.append(_strength(design, name, surface))
     moves = np.vstack([change.moves for change in found])
     changes, mode = settle(surface, moves)
-    x = _modes(changes, mode, flat) + _deviations(changes, mode, len(flat), rng)
-    x = x.reshape(*vectors.shape[:2], -1)
+    modes = _modes(changes, mode, flat).reshape(*vectors.shape[:2], -1)
+    x = modes + _deviations(changes, mode, len(flat), rng).reshape(modes.shape)
 
     rows = json.loads(idata["posterior"].attrs[PRIORS])
     rows = _exam_priors(design, rows, accuracy) + [row for c in found for row in c.priors]
     rows = list({(row[0], row[1]): row for row in rows}.values())
-    return make_fit(design, vectors + x @ moves, {GROUP: _reported(found, x)}, rows)
+    groups = {
+        GROUP: _reported(found, x),
+        MODES: modes_group(design, vectors + modes @ moves, cohort),
+    }
+    return make_fit(design, vectors + x @ moves, groups, rows)
 
 
 def _pick(idata: xr.DataTree, draws: int | None) -> np.ndarray:

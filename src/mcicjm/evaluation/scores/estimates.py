@@ -46,7 +46,9 @@ def wilson(share: Any, se: Any, size: Any, z: float) -> tuple[Any, Any]:
 class Estimate(NamedTuple):
     """A measure, the shares of its error, and why it is NaN if it is.
 
-    If ``size`` is given, it is ``scale`` times a proportion that rests on that many rows' worth.
+    If ``size`` is given, the measure is ``scale`` times a proportion, and gets Wilson's interval.
+    That takes ``size`` as the number of trials where the standard error is 0. If ``behind`` is
+    given, the standard error rests on that many observations, and the interval uses Student's t.
     """
 
     value: float
@@ -54,18 +56,22 @@ class Estimate(NamedTuple):
     size: float | None = None
     scale: float = 1.0
     note: str = ""
+    behind: float | None = None
 
     def minus(self, other: Estimate) -> Estimate:
         note = self.note or other.note
         if note:
             return undefined(note)
-        return Estimate(self.value - other.value, self.errors - other.errors)
+        return Estimate(self.value - other.value, self.errors - other.errors, behind=self.behind)
 
     def interval(self, ids: pd.Series, z: float) -> tuple[float, float, float]:
         """The standard error, and the lower and upper ends."""
         if self.note:
             return np.nan, np.nan, np.nan
         (se,) = standard_errors(self.errors[None], ids)
+        if self.behind is not None:
+            df = max(self.behind - 1, 1)
+            z = special.stdtrit(df, special.ndtr(z)) * np.sqrt(1 + 1 / df)
         if self.size is None:
             return se, self.value - z * se, self.value + z * se
         lower, upper = wilson(self.value / self.scale, se / self.scale, self.size, z)
@@ -93,6 +99,17 @@ def weighted_mean(cases: Cases, if_ill: Any, if_well: Any, among: Any = True) ->
     return Estimate(mean, errors, weight.sum() ** 2 / (weight @ weight))
 
 
+def _rarer_count(cases: Cases) -> float:
+    """The number of cases, or of controls if they are fewer, that the records are worth.
+
+    That is their number in a cohort with no doubt about anyone, and as precise a share of cases.
+    """
+    share = weighted_mean(cases, 1, 0)
+    own = share.errors[: len(cases.case)]
+    subjects = min(share.value * (1 - share.value) / max(own @ own, _SMALL**2), len(own))
+    return subjects * min(share.value, 1 - share.value)
+
+
 def brier(risk: np.ndarray, cases: Cases) -> Estimate:
     return weighted_mean(cases, (1 - risk) ** 2, risk**2)
 
@@ -116,7 +133,7 @@ def auc(risk: np.ndarray, cases: Cases) -> Estimate:
     area = ill @ below(well) / pairs
     d_ill, d_well = below(well) - area * other_well, (1 - area) * other_ill - below(ill)
     (errors,) = cases.errors(d_ill[None] / pairs, d_well[None] / pairs)
-    return Estimate(area, errors, min(ill.sum(), well.sum()))
+    return Estimate(area, errors, min(ill.sum(), well.sum()), behind=_rarer_count(cases))
 
 
 def observed_over_expected(risk: np.ndarray, cases: Cases) -> Estimate:
@@ -164,4 +181,4 @@ def calibration_slope(risk: np.ndarray, cases: Cases) -> Estimate:
     found = logistic(np.c_[np.ones(len(risk)), (odds - odds.mean()) / spread], cases)
     if found is None:
         return undefined(SEPARATED)
-    return Estimate(found[0][1] / spread, found[1][1] / spread)
+    return Estimate(found[0][1] / spread, found[1][1] / spread, behind=_rarer_count(cases))

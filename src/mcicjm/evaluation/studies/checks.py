@@ -13,11 +13,16 @@ from mcicjm.data import CENSORED, Cohort, Readings
 from mcicjm.design import Design, make_arrays
 from mcicjm.design.frames import ranks_of
 from mcicjm.errors import DataError, InputError, ModelError
+from mcicjm.evaluation.local.changes import with_outcomes
+from mcicjm.evaluation.local.modes import MODES, modes_of, was_recalibrated_on
 from mcicjm.evaluation.studies.replicates import Replicator, read_markers
 from mcicjm.fits import design_of
+from mcicjm.fits.format import SUBJECTS
+from mcicjm.fits.totals import FINGERPRINT
 from mcicjm.results import observed_incidence
 from mcicjm.results.curves import curve_times
 from mcicjm.results.draws import pick_draws
+from mcicjm.results.fitted import FittedDraws
 from mcicjm.results.intervals import interval
 from mcicjm.results.sampled import was_fitted
 from mcicjm.spec.seeds import generator
@@ -35,6 +40,7 @@ def predictive_check(
     idata: xr.DataTree,
     cohort: Cohort,
     *,
+    fitted: bool | None = None,
     prob: float = 0.95,
     draws: int | None = 100,
     random_seed: int | np.random.Generator | None = 0,
@@ -52,7 +58,11 @@ def predictive_check(
     idata
         A fit, or draws from ``JointModel.sample_prior``.
     cohort
-        The fitted cohort, or another.
+        The fitted cohort, a part of it, or another.
+    fitted
+        Whether all these subjects were among those that the fit was fitted to, or last
+        recalibrated on. The p-values depend on it. A fit recognises that whole cohort, and a part
+        of it if it holds its subjects' random effects. Say True for any other part.
     prob
         The probability inside the pointwise interval of the replicates.
     draws
@@ -65,8 +75,8 @@ def predictive_check(
     pandas.DataFrame
         The columns check, name (of the marker or event), x, observed, predicted (the replicates'
         median), lower, upper and p_value. That is one number for a whole curve: the share of
-        replicates that lie at least as far from the others as the cohort does. For the fitted
-        cohort those replicates all come from one draw, chosen at random, which makes the p-value
+        replicates that lie at least as far from the others as the cohort does. For fitted
+        subjects those replicates all come from one draw, chosen at random, which makes the p-value
         uniform under a right model. The checks are:
 
         - ``"distribution"``: the share of a marker's readings at or below x;
@@ -83,22 +93,21 @@ def predictive_check(
     interval(np.zeros(1), prob)
     if count < FEWEST_DRAWS:
         raise ModelError(f"An interval needs {FEWEST_DRAWS} replicates or more. Raise draws=.")
-    if design.hazards and getattr(cohort, "status", "") is None:
-        raise DataError("A check needs each subject's status. Give it in subjects.")
-    cohort, rng = design.conform(cohort), generator(random_seed)
+    if not isinstance(fitted, bool | np.bool_ | None):
+        raise ModelError(f"fitted must be True, False or None, not {fitted!r}.")
+    cohort, rng = with_outcomes(design, cohort, "A check"), generator(random_seed)
     make_arrays(design, cohort)  # so that a fault of the cohort is not put down to the draws
     if len(vectors) > 1:
         curve_times(design, cohort.exit_time.max())  # warns of extrapolation
-    replicator = Replicator(design, vectors, cohort)
+    replicator = Replicator(design, cohort)
     measure = _statistics(design, cohort, replicator.endings)
     if not (observed := measure(cohort)):
         raise DataError("The cohort has too few readings, exams and subjects to check anything.")
-    replicates = _replicate(replicator, measure, np.arange(count) % len(vectors), rng)
+    turns = np.arange(count) % len(vectors)
+    replicates = _replicate(replicator, measure, vectors[turns], rng)
     rivals = replicates
-    if len(vectors) > 1 and was_fitted(idata, cohort):
-        # The fit has moved towards its own cohort, which so lies amid the replicates of all draws.
-        # One draw is as good as the truth: the cohort is then just one more of its replicates.
-        rivals = _replicate(replicator, measure, np.full(count, rng.integers(len(vectors))), rng)
+    if len(vectors) > 1 and (_has_seen(idata, cohort) if fitted is None else fitted):
+        rivals = _replicate(replicator, measure, _as_if_true(idata, draws, rng)[turns], rng)
     tables = []
     for key, (x, seen) in observed.items():
         values, others = (np.array([own[key][1] for own in kind]) for kind in (replicates, rivals))
@@ -111,16 +120,43 @@ def predictive_check(
     return table
 
 
+def _has_seen(idata: xr.DataTree, cohort: Cohort) -> bool:
+    """Whether the fit can tell that it has learnt from all subjects of a conformed cohort."""
+    if was_fitted(idata, cohort) or was_recalibrated_on(idata, cohort):
+        return True
+    # Ids alone may be anyone's, so it takes the fingerprints of the records.
+    if SUBJECTS not in idata.children or FINGERPRINT not in idata[SUBJECTS].coords:
+        return False
+    try:
+        FittedDraws(idata, 1).positions(cohort)
+    except DataError:
+        return False
+    return True
+
+
+def _as_if_true(idata: xr.DataTree, draws: int | None, rng: np.random.Generator) -> np.ndarray:
+    """Parameter vectors among whose replicates a cohort that the fit has seen is just one more.
+
+    The fit has moved towards that cohort, which so lies amid the replicates of all draws. But one
+    draw stands to the cohort as the truth does, so all the vectors are that draw. A recalibrated
+    fit has learnt only its changes here. They share one deviation from their modes, while the
+    original's parameters, to which the cohort is new, still vary.
+    """
+    vectors = pick_draws(idata, draws)
+    modes = pick_draws(modes_of(idata), draws) if MODES in idata.children else 0 * vectors
+    return modes + (vectors - modes)[rng.integers(len(vectors))]
+
+
 def _replicate(
     replicator: Replicator,
     measure: Callable[[Cohort], Curves],
-    draws: np.ndarray,
+    vectors: np.ndarray,
     rng: np.random.Generator,
 ) -> list[Curves]:
     replicates, failures = [], []
-    for draw in draws:
+    for vector in vectors:
         try:
-            replicates.append(measure(replicator(draw, rng)))
+            replicates.append(measure(replicator(vector, rng)))
         except InputError as error:
             # Only the words are kept: a traceback would hold on to the whole simulation.
             failures.append(str(error))
@@ -130,7 +166,7 @@ def _replicate(
         raise ModelError(f"Most draws give no cohort. The first: {failures[0]}")
     if failures:
         warnings.warn(
-            f"{len(failures)} of {len(draws)} draws give no cohort and are left out, so the "
+            f"{len(failures)} of {len(vectors)} draws give no cohort and are left out, so the "
             "intervals are too narrow. Under a prior, that means it is too wide. The first: "
             f"{failures[0]}",
             stacklevel=3,

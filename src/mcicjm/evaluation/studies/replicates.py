@@ -53,12 +53,12 @@ class _Recorded(EventTimes):
 
 
 class Replicator:
-    """Simulates a conformed cohort's subjects anew, from any of these parameter vectors.
+    """Simulates a conformed cohort's subjects anew. Each call takes a parameter vector.
 
     ``endings`` lists the statuses that end a simulated record.
     """
 
-    def __init__(self, design: Design, vectors: np.ndarray, cohort: Cohort) -> None:
+    def __init__(self, design: Design, cohort: Cohort) -> None:
         model, event = design.model, design.hidden_event
         entrants = Entrants.read(design, cohort.assume_watched(), None)
         cohort = cohort.take(entrants.order)
@@ -67,7 +67,7 @@ class Replicator:
         self._endpoints = {name: rule for name, rule in model.endpoints.items() if name in statuses}
         goes_on = model.hidden if event and event.after_positive == "continue" else None
         self.endings = [name for name in [*model.events, *self._endpoints] if name != goes_on]
-        self._design, self._vectors = design, vectors
+        self._design = design
         self._ended, self._cohort = np.isin(statuses, self.endings), cohort
         self._statuses = statuses
         self._watches = {n: cohort.watched_until(n) for n in [*model.events, *self._endpoints]}
@@ -84,7 +84,7 @@ class Replicator:
         paths = {name for factor in design.factors() for name in factor.paths}
         self._paths = paths & set(self._plan.names("measurements"))
 
-    def __call__(self, draw: int, rng: np.random.Generator) -> Cohort:
+    def __call__(self, vector: np.ndarray, rng: np.random.Generator) -> Cohort:
         design, plan = self._design, self._plan
         stretches, censoring = self._borrow(rng)
         rows, subject = self._extend(plan.exam_subject, plan.exam_time, stretches)
@@ -96,7 +96,7 @@ class Replicator:
         for name in self._paths:
             values = plan.column("measurements", name).mask(borrowed)
             plan = plan.with_column("measurements", name, values)
-        drawn = Draw.of(design, self._vectors[draw], len(plan), rng)
+        drawn = Draw.of(design, vector, len(plan), rng)
         filled, _ = fill_gaps(drawn, plan, self._columns)
         times = self._event_times
         if filled is not plan:
