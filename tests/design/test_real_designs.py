@@ -91,7 +91,8 @@ def test_a_spline_of_time_covers_readings_before_entry():
     cohort = jm.Cohort(subjects, visits.assign(time=visits.time - 3))
     design = Design.learn(jm.JointModel({"y": jm.Marker("y ~ ns(time, df=3)")}), cohort)[0]
     (learnt,) = design.factors()[0].memory["transforms"].values()
-    assert learnt["boundary"] == [-3, cohort.exit_time.max()]
+    assert learnt["boundary"] == [-3, design.clock.end]
+    assert 0 < design.clock.end - cohort.exit_time.max() < 0.4 * cohort.exit_time.std()
 
 
 def test_one_wild_value_moves_no_prior():

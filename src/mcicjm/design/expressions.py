@@ -15,9 +15,8 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 from scipy import special
 
-from mcicjm.design.splines import choose_knots, natural_spline
+from mcicjm.design.splines import learn_knots, natural_spline
 from mcicjm.errors import ModelError, first_few, suggest
-from mcicjm.spec.base import is_number
 
 if TYPE_CHECKING:
     from mcicjm.design.frames import Frame
@@ -58,27 +57,9 @@ def _standardize(state: dict[str, Any], x: np.ndarray) -> np.ndarray:
     return (x - state["mean"]) / state["sd"]
 
 
-def _is_numbers(values: Any) -> bool:
-    return isinstance(values, list | tuple) and all(map(is_number, values))
-
-
 def _ns(
     state: dict[str, Any], x: np.ndarray, df: Any = None, knots: Any = None, boundary: Any = None
 ) -> np.ndarray:
-    if "knots" not in state:
-        if boundary is None:
-            boundary = state.get("boundary") or (_finite(x).min(), _finite(x).max())
-        if not _is_numbers(boundary) or len(boundary) != 2:
-            raise ModelError("boundary must be two numbers, as in boundary=[0, 10].")
-        if not (knots is None or is_number(knots) or _is_numbers(knots)):
-            raise ModelError("knots must be numbers, as in knots=[1, 3].")
-        if knots is None:
-            if df not in range(1, 51):
-                raise ModelError("give df= as a whole number from 1 to 50, or give knots=.")
-            knots = choose_knots(x[np.isfinite(x)], int(df), boundary)
-        elif df not in (None, np.size(knots) + 1):
-            raise ModelError("df must be one more than the number of knots. Leave it out.")
-        state.update(knots=np.ravel(knots).tolist(), boundary=[float(end) for end in boundary])
     return natural_spline(x, state["knots"], state["boundary"])
 
 
@@ -239,10 +220,11 @@ class Expression:
             return frame.step(str(variable_name(node.args[0])))
         if name in _TRANSFORMS:
             x, memory = _numbers(value(node.args[0])), state.setdefault(ast.unparse(node), {})
-            if name == "ns" and not memory and variable_name(node.args[0]) == frame.table.time_name:
-                start, end = frame.table.clock
-                memory["boundary"] = [float(x.min(initial=start)), end]
             args, options = constants(node)
+            if name == "ns" and not memory:
+                table, x = frame.table, np.broadcast_to(x, len(frame))
+                clock = table.clock if variable_name(node.args[0]) == table.time_name else None
+                memory |= learn_knots(x, table.subject[frame.case], clock, *args, **options)
             return _TRANSFORMS[name](memory, x, *args, **options)
         return _FUNCTIONS[name][1](*(_numbers(value(argument)) for argument in node.args))
 

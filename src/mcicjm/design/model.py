@@ -34,10 +34,13 @@ from mcicjm.design.ranges import (
     learn_ranges,
     warn_of_other_units,
 )
+from mcicjm.design.rarities import find_rarities
 from mcicjm.design.responses import Response
+from mcicjm.design.spans import learn_clock, learn_read_between
 from mcicjm.errors import ModelError, Problems
 from mcicjm.spec import (
     Description,
+    Family,
     HiddenEvent,
     Prior,
     Shared,
@@ -101,12 +104,16 @@ class Design:
             cohort = align(model, cohort)
         with problems.collect():
             memory = {"time_name": cohort.time_name, "id_name": cohort.id_name, "unit": cohort.unit}
-            start, end = Clock.of(cohort)
+            start, end = learn_clock(cohort)
             design = cls(
                 model, memory | {"format": FORMAT_VERSION, "start": start, "horizon": end} | kept
             )
-            design._learn(design.table(cohort))
+            before = like and to_plain(design._memory)
+            rare = design._learn(design.table(cohort))
         problems.raise_any()
+        # What is all taken from another design says nothing of this cohort's subjects.
+        if like is None or (like.rare is not None and to_plain(design._memory) != before):
+            design._memory["rare"] = list(dict.fromkeys([*kept.get("rare", ()), *rare]))
         design._build()
         return design, cohort
 
@@ -167,8 +174,22 @@ class Design:
         """The usual time between the fitted visits, as ``learn_pace`` gives it."""
         return self._memory.get("pace")
 
+    @property
+    def rare(self) -> Sequence[str] | None:
+        """What only a few fitted subjects have. None if it was learnt with exact extremes."""
+        return self._memory.get("rare")
+
+    def disclosed(self) -> Design:
+        """The same design, with no note of what is rare in it."""
+        design = Design.from_json(self.to_json())
+        design._memory["rare"] = []
+        return design
+
+    def learnt_family(self, marker: str) -> Family:
+        return self._memory["families"][marker]
+
     def read_between(self, marker: str) -> tuple[float, float]:
-        """The times of a marker's first and last fitted readings, or else those of follow-up."""
+        """About when a marker's fitted readings begin and end, or else when follow-up does."""
         first, last = self._memory.get("read_between", {}).get(marker, self.clock)
         return first, last
 
@@ -202,7 +223,8 @@ class Design:
                     factor.locate(self.time_name, kind)
         problems.raise_any()
 
-    def _learn(self, table: Table) -> None:
+    def _learn(self, table: Table) -> list[str]:
+        """Fill in the memory. Returns what is rare in this cohort."""
         model, memory, problems = self.model, self._memory, Problems()
         extra = [] if isinstance(model.missing, str) else model.missing.items()
         chosen = [Formula(text, name) for name, c in extra for text in (c.formula, c.random)]
@@ -242,19 +264,28 @@ class Design:
         problems.raise_any()
         self._share(table.kind)
         cohort, baselines = table.cohort, memory.setdefault("baselines", {})
-        read_at = {name: cohort.visit_time[rows] for name, rows in observed.items() if rows.any()}
-        memory.setdefault("read_between", {n: (t.min(), t.max()) for n, t in read_at.items()})
+        read_between = {
+            name: learn_read_between(
+                cohort.visit_time[rows], cohort.visit_subject[rows], self.clock
+            )
+            for name, rows in observed.items()
+            if rows.any()
+        }
+        memory.setdefault("read_between", read_between)
         memory["ranges"] = learn_ranges(self, cohort) | memory.get("ranges", {})
         memory.setdefault("pace", learn_pace(cohort))
         for name, event in model.events.items():
             exposure = exposure_to(name, name == model.hidden, cohort, self.clock)
             with problems.collect():
                 baselines[name] = baselines.get(name) or event.baseline.learn(exposure)
+        frames = {}
         for (scope, _), factor in self._factors.items():
             with problems.collect():
-                factor.learn(self._learning_rows(factor, scope, table, observed))
+                frames[factor] = self._learning_rows(factor, scope, table, observed)
+                factor.learn(frames[factor])
         problems.raise_any()
         memory["responses"] = {name: r.factor.memory for name, r in self.responses.items()}
+        return find_rarities(self, table, frames, observed)
 
     def _learning_rows(
         self, factor: Factor, scope: str, table: Table, observed: dict[str, np.ndarray]

@@ -1,6 +1,6 @@
 """What a fit remembers of its data's magnitudes, to tell when another cohort is in other units.
 
-A fit is shared, so it keeps only rounded quantiles, and none from fewer than 20 subjects.
+A fit is shared, so it keeps only blurred quantiles, and none from fewer than 20 subjects.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from mcicjm.data import CENSORED, Cohort
 from mcicjm.data.times import DAYS_IN
 from mcicjm.design.extrapolation import warn
 from mcicjm.errors import DataError, DataWarning
+from mcicjm.spec.blurring import quantiles
 
 if TYPE_CHECKING:
     from mcicjm.design.model import Design
@@ -82,12 +83,16 @@ def _numbers(design: Design, cohort: Cohort) -> Iterator[tuple[str, pd.Series]]:
             yield name, pd.Series(values, subject).dropna()
 
 
+def _percentiles(values: pd.Series) -> np.ndarray:
+    return quantiles(values.to_numpy(), [0.05, 0.5, 0.95], values.index.to_numpy())
+
+
 def learn_ranges(design: Design, cohort: Cohort) -> dict[str, Range]:
     """A repeated variable's also covers the first values, as a new patient may have no more."""
     found = {}
     for name, values in _numbers(design, cohort):
         if len(first := values.groupby(level=0).first()) >= FEWEST_SUBJECTS:
-            both = np.array([np.quantile(own, [0.05, 0.5, 0.95]) for own in (values, first)])
+            both = np.array([_percentiles(own) for own in (values, first)])
             if both[:, 2].max() > both[:, 0].min():
                 found[name] = _rounded(np.array([both[:, 0].min(), both[0, 1], both[:, 2].max()]))
     return found
@@ -193,7 +198,7 @@ def usual_gap(cohort: Cohort) -> tuple[float, int]:
     subject, gaps = cohort.visit_subject, np.diff(cohort.visit_time)
     apart = (np.diff(subject) == 0) & (gaps > 0)
     own = pd.Series(gaps[apart]).groupby(subject[1:][apart]).median()
-    return float(own.median()) if len(own) else math.nan, len(own)
+    return float(quantiles(own.to_numpy(), [0.5])[0]) if len(own) else math.nan, len(own)
 
 
 def learn_pace(cohort: Cohort) -> float | None:

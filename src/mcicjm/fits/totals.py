@@ -11,6 +11,7 @@ import xarray as xr
 from mcicjm.data import Cohort
 from mcicjm.data.tables import id_key
 from mcicjm.design import Design
+from mcicjm.design.spans import learn_clock
 from mcicjm.errors import DataError, first_few
 from mcicjm.fits.format import SUBJECTS, design_of, id_coordinate
 
@@ -66,7 +67,8 @@ def require_fitted(idata: xr.DataTree, cohort: Cohort) -> None:
     then, now = stored_totals(idata), cohort_totals(design, cohort)
     longest = float(cohort.exit_time.max(initial=0)) or 1.0
     pairs = {name: (now[name], then[name]) for name in now if name in then}
-    pairs["the longest follow-up"] = longest, design.clock.end
+    if not math.isclose(longest, design.clock.end):  # as it is in a fit of format 1
+        pairs["the end of follow-up"] = learn_clock(cohort).end, design.clock.end
     for name, kind in design.kinds.items():
         if not kind.levels and (values := cohort.variable(name)[1]).dtype == float:
             pairs[f"the mean of {name!r}"] = values.mean(), float(kind.typical)

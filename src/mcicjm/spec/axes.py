@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
+from mcicjm.spec.blurring import is_shared, quantiles
 from mcicjm.spec.priors import Prior
 
 type Focus = tuple[float, float]
@@ -90,9 +91,15 @@ class Exposure:
         Those have no time at risk of their own, so a spline could rise without limit there. A
         hazard that is level over the first step cannot.
         """
-        span = self.end - self.start
-        step = np.clip(self.resolution(), span / 2000, span / 10)
-        return self.start + float(step) * bool((self.by <= self.start).any())
+        if not (self.by <= self.start).any():
+            return self.start
+        span, step = self.end - self.start, self.resolution()
+        # Unless the times lie on a grid of that step, it may be one subject's time.
+        if step and not (
+            is_shared(self.start + step, self.by) or is_shared(step, np.diff(np.unique(self.by)))
+        ):
+            step = span * 2 ** np.ceil(np.log2(step / span) - 1e-6)
+        return self.start + float(np.clip(step, span / 2000, span / 10))
 
     def most_knots(self) -> float:
         """How many stretches of follow-up exact times can tell apart, if they lie on a grid."""
@@ -145,7 +152,7 @@ def choose_focus(exposure: Exposure, start: float, df: int) -> Focus | None:
     if len(exposure.by) < _FEWEST_EVENTS or not (exposure.exit > exposure.entry).any():
         return None
     span, df = exposure.end - start, min(df, _MOST_DF)
-    centres = np.quantile((exposure.after + exposure.by) / 2, np.arange(1, 20) / 20)
+    centres = quantiles((exposure.after + exposure.by) / 2, np.arange(1, 20) / 20)
     at_start: list[Focus | None] = [None, *((start, span / 2**k) for k in range(1, 12))]
     medians = [Axis(start, exposure.end, own).share(np.median(centres)) for own in at_start[:3]]
     favoured = int(np.argmin(np.abs(np.subtract(medians, 0.5))))

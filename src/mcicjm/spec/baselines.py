@@ -14,6 +14,7 @@ from scipy import special
 from mcicjm.errors import ModelError
 from mcicjm.spec.axes import Axis, Exposure, choose_focus, line_and_wiggles, spline_basis
 from mcicjm.spec.base import Spec, is_number
+from mcicjm.spec.blurring import FEW, FEWEST, quantiles
 from mcicjm.spec.priors import Prior, Unknown
 
 LEVEL_SCALE = 3.0  # prior SD of the log hazard of an average subject, around the crude rate
@@ -204,7 +205,8 @@ class PiecewiseConstant(Baseline):
     Parameters
     ----------
     cuts
-        The times at which it may jump, or a number of pieces to hold equally many events.
+        The times at which it may jump, or a number of pieces to hold about equally many
+        events.
     """
 
     cuts: int | Sequence[float] = 5
@@ -220,8 +222,10 @@ class PiecewiseConstant(Baseline):
         if not isinstance(self.cuts, int):
             return self
         start, end = exposure.start, exposure.end
-        times = exposure.by if len(exposure.by) else [start, end]
-        cuts = np.unique(np.quantile(times, np.arange(1, self.cuts) / self.cuts))
+        # Cuts among only a few events would give their times away.
+        enough = len(exposure.by) >= (FEW if len(exposure.entry) >= FEWEST else 1)
+        times = exposure.by if enough else np.array([start, end])
+        cuts = np.unique(quantiles(times, np.arange(1, self.cuts) / self.cuts))
         return dataclasses.replace(self, cuts=cuts[(cuts > start) & (cuts < end)].tolist())
 
     def jumps(self) -> Sequence[float]:
@@ -252,11 +256,11 @@ class PSpline(Baseline):
     df
         The number of B-splines. It is lowered if the events' times lie on too coarse a grid.
     end
-        The last knot; by default the latest exit. Past it the hazard stays level. Stating it fixes
-        the knots, which are then evenly spaced unless you give `focus`.
+        The last knot; by default the latest exit, rounded up. Past it the hazard stays level.
+        Stating it fixes the knots, which are then evenly spaced unless you give `focus`.
     start
-        The first knot; by default the earliest entry, or a step later if events are dated then.
-        Before it the hazard stays level.
+        The first knot; by default about the earliest entry, or a step later if events are
+        dated then. Before it the hazard stays level.
     focus
         A time and a width. The knots are then evenly spaced in ``asinh((t - time) / width)``.
     """
