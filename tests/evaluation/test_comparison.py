@@ -397,3 +397,10 @@ def test_all_folds_are_scored_on_one_scale():
     idata = joint(cohort, "sqrt(y)")
     validation = jm.CrossValidation(cohort, pd.Series([0, 1] * 3), [idata, idata])
     np.testing.assert_allclose(validation.elpd().elpd_i, jm.held_out_score(idata, cohort).elpd_i)
+
+
+def test_refit_loo_takes_the_model_that_the_fit_gives():
+    cohort = survival_cohort()
+    idata, _ = exponential_fit(cohort)
+    result = jm.loo(idata, cohort)
+    assert jm.refit_loo(result, jm.model_of(idata), cohort, progress=False).elpd == result.elpd

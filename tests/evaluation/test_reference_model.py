@@ -146,3 +146,14 @@ def test_two_models_are_compared_on_the_same_cases_whichever_comes_first():
     assert forth["lower"][0] > 0.1
     trusting = jm.score_risks(bare, cohort, LANDMARK, TIME, weights=fit, samples=16)
     pd.testing.assert_frame_equal(jm.accuracy(right, against=trusting), forth)
+
+
+def test_with_no_event_found_the_interval_counts_only_those_who_were_examined():
+    scenario = SCENARIOS["hidden, right model"]
+    cohort = scenario.simulate(300, 0)[0]
+    cohort = cohort.take(np.flatnonzero(cohort.status == "censored"))
+    table = jm.validate(scenario.fit(), cohort, LANDMARK, TIME, samples=16).set_index("measure")
+    ratio, trials = table.loc["observed_expected"], 0.75 * np.sum(cohort.exam_time == 6)
+    assert ratio["estimate"] == 0
+    share = ratio["upper"] * ratio["expected"] / ratio["n"]
+    assert share == pytest.approx(1.96**2 / (trials + 1.96**2), rel=1e-3)

@@ -25,6 +25,11 @@ class Cases:
     def unknown(count: int, note: str) -> Cases:
         return Cases(np.full(count, np.nan), np.full(count, np.nan), note)
 
+    def trials(self, among: np.ndarray | bool) -> float:
+        """How many subjects of known status these rows are worth, for when none is a case."""
+        weight = self.weight * among
+        return weight.sum() ** 2 / (weight @ weight)
+
     def errors(self, d_ill: np.ndarray, d_well: np.ndarray) -> np.ndarray:
         """Independent shares of the errors of measures with these derivatives, a measure to a row.
 

@@ -96,7 +96,7 @@ def weighted_mean(cases: Cases, if_ill: Any, if_well: Any, among: Any = True) ->
     mean = ((cases.ill * if_ill + cases.well * if_well) * among).sum() / weight.sum()
     scale = np.broadcast_to(among / weight.sum(), (1, len(weight)))
     (errors,) = cases.errors((if_ill - mean) * scale, (if_well - mean) * scale)
-    return Estimate(mean, errors, weight.sum() ** 2 / (weight @ weight))
+    return Estimate(mean, errors, cases.trials(among))
 
 
 def _rarer_count(cases: Cases) -> float:

@@ -110,6 +110,14 @@ class LaterRecords:
         telling = (exams >= time) & np.isfinite(exams)
         return np.where(telling & (telling.cumsum(axis=1) <= 2), exams, time).max(1, initial=time)
 
+    def chance_of_showing(self, event: str, time: float) -> np.ndarray:
+        """Had the event come just before this time, the chance that each record would show it."""
+        if event != self.events.hidden:
+            return 1.0 * (snap(self.watches[:, self.events.exact.index(event)], time) >= time)
+        if_ill = np.exp(self.exam_chances[:, :, 1, 0])
+        misses = np.where(self.positive, 1 - if_ill, if_ill)
+        return 1 - misses.prod(axis=1, where=snap(self.exam_time, time) >= time)
+
     def _arrays(self) -> dict[str, np.ndarray]:
         return {name: value for name, value in vars(self).items() if name != "events"}
 

@@ -26,6 +26,7 @@ from mcicjm.likelihood.kernels.recursion import onset_step, two_state, two_state
 BINS, LATER_BINS = 8, 4  # up to the time, and after it
 # Prior SDs of log hazard ratios, per SD of a column.
 LEVEL, SLOPE, BEND, PAST, ONSET = 3.0, 1.5, 0.25, 0.7, 1.5
+_FEWEST_TRIALS = 1e-6  # with which an interval runs from 0 to 1
 _NOTHING, _STEP = -60.0, 1e-5  # the log of an empty step's length; the step of a derivative
 
 
@@ -282,9 +283,13 @@ class ReferenceModel:
 
 
 class _Inferred(Cases):
-    def __init__(self, model: ReferenceModel, which: int) -> None:
+    def __init__(self, model: ReferenceModel, which: int, time: float) -> None:
         super().__init__(model.case[which], np.ones(len(model.records)))
-        self._model, self._which = model, which
+        self._model, self._which, self._time = model, which, time
+
+    def trials(self, among: np.ndarray | bool) -> float:
+        shown = self._model.records.chance_of_showing(self._model.event, self._time)
+        return max((shown * among).sum(), _FEWEST_TRIALS)
 
     def errors(self, d_ill: np.ndarray, d_well: np.ndarray) -> np.ndarray:
         errors = self._model.errors(self._which, d_ill - d_well)
@@ -313,6 +318,6 @@ def inferred_cases(
     if not notes:
         model = ReferenceModel(records, event, risks, covariates, time, times)
         if model.converged:
-            return [_Inferred(model, which) for which in range(len(times))]
+            return [_Inferred(model, which, own) for which, own in enumerate(times)]
         notes = ["The reference model did not converge. Judge more subjects at once."]
     return [Cases.unknown(len(records), notes[0])] * len(times)

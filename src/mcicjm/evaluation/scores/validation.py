@@ -177,7 +177,7 @@ def refit_loo(
     if not hasattr(result, "criteria"):
         raise ModelError("Expected what mcicjm's loo returned, and then the model and the cohort.")
     design, fitted = _learn(model, cohort)
-    if vars(model) != vars(result.model):
+    if any(getattr(model, name) != value for name, value in vars(result.model).items()):
         raise ModelError("This is not the model that loo was given a fit of. Give that model.")
     outcomes = scored_outcomes(design, fitted, 1.0, result.part)
     require_same_outcomes({"the result": result.outcomes, "this cohort": outcomes})
