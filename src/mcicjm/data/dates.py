@@ -23,7 +23,8 @@ from mcicjm.errors import DataError, Problems, first_few, suggest
 _FROM_NUMBERS = (
     'For a spreadsheet\'s day numbers, use pd.to_datetime(..., unit="D", origin="1899-12-30"); '
     'the origin is "1960-01-01" for those of SAS and Stata, and "1970-01-01" for those of R. '
-    'For numbers such as 20240131, use format="%Y%m%d".'
+    'For numbers such as 20240131, use pd.to_datetime(column.astype("Int64").astype("string"), '
+    'format="%Y%m%d").'
 )
 
 
