@@ -86,16 +86,26 @@ def _statuses(model: Description, cohort: Cohort) -> np.ndarray:
                 f"The status in subjects says only whether an event happened (id {ids}), but the "
                 f"model has the events {first_few(names)}. Give each status by name."
             )
-        censor = f"Cohort(..., censored={[CENSORED, *unknown]}), beside any that it lists already"
-        if cohort.origin is not None:  # from_dates has no such option
-            recoded = f"cohort.subjects['status'].replace({unknown}, {CENSORED!r})"
-            censor = f"cohort.with_outcome(cohort.exit_time, {recoded})"
         raise DataError(
             f"The model has no event for the status {first_few(unknown)} in subjects (id {ids}); "
-            f"its events are {first_few(names)}. Spell the two alike, add an event, or treat the "
-            f"status as censoring with {censor}."
+            f"its events are {first_few(names)}. {_how_to_settle(cohort, unknown)}"
         )
     return np.array([known[status.casefold()] for status in found], object)[codes]
+
+
+def _how_to_settle(cohort: Cohort, unknown: list[str]) -> str:
+    """The remedy for events that the model lacks. ``from_dates`` has no option to censor them."""
+    if cohort.origin is None:
+        censor = f"Cohort(..., censored={[CENSORED, *unknown]}), beside any that it lists already"
+    elif {*map(event_key, unknown)}.isdisjoint(map(event_key, cohort.watched_events)):
+        recoded = f"cohort.subjects['status'].replace({unknown}, {CENSORED!r})"
+        censor = f"cohort.with_outcome(cohort.exit_time, {recoded})"
+    else:
+        return (
+            'Spell the two alike, or add it to the model as Event("1"). If nobody had it, leave it '
+            "out of events= and closing=."
+        )
+    return f"Spell the two alike, add an event, or treat the status as censoring with {censor}."
 
 
 def _check_watches(model: Description, cohort: Cohort, problems: Problems) -> None:
@@ -103,11 +113,9 @@ def _check_watches(model: Description, cohort: Cohort, problems: Problems) -> No
     names = [*model.events, *model.endpoints]
     for name in cohort.watched_events:
         if event_key(name) not in map(event_key, names):
-            censor = f"treat it as censoring with Cohort(..., censored={[CENSORED, name]})"
-            other = censor if cohort.origin is None else 'add it to the model as Event("1")'
             problems.add(
                 f"subjects[{watch_column(name)!r}] says until when {name!r} was recorded, but the "
-                f"model's events are {first_few(names)}. Spell the two alike, or {other}."
+                f"model's events are {first_few(names)}. {_how_to_settle(cohort, [name])}"
             )
     for name, event in model.events.items():
         early = cohort.watched_until(name) < cohort.exit_time
