@@ -27,7 +27,8 @@ def fit_at(
     """See ``JointModel.at``."""
     if not isinstance(given, Mapping | pd.Series):
         raise ModelError(
-            'The parameters must be a dict keyed like summary, or summary(idata)["mean"].'
+            "The parameters must be a dict keyed like summary, or "
+            'summary(idata, baseline=True)["mean"].'
         )
     source = None if knots is None or knots is cohort else design_of(knots)
     if knots is None and DESIGN in getattr(given, "attrs", {}):
@@ -48,7 +49,8 @@ def fit_at(
     if absent := [key for key in required if key not in values]:
         raise ModelError(
             f"No value is given for {first_few(absent, 12)}. A vector may be given whole, as "
-            f'("event", "log_baseline"), and the random effects as {COVARIANCE}.'
+            f'("event", "log_baseline"), and the random effects as {COVARIANCE}. For the values '
+            'of a fit, use summary(idata, baseline=True)["mean"].'
         )
     vector = np.zeros(len(layout))
     vector[ONE] = 1
