@@ -1,6 +1,7 @@
 """The markers' parameters on a new cohort are those of a mixed model fitted there."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from evaluation import local_studies as study
 from external_cohorts import LANDMARK, SCENARIOS, TIME
@@ -49,3 +50,17 @@ def test_the_observed_share_does_not_depend_on_the_markers_of_the_fit():
     right["posterior"]["y_coef"] += [scenario.shift, scenario.drift]
     found = [jm.validate(fit, cohort, LANDMARK, TIME, samples=16) for fit in (wrong, right)]
     assert found[0]["cases"][0] == pytest.approx(found[1]["cases"][0], rel=0.01)
+
+
+def test_a_centre_is_validated_as_it_would_be_alone():
+    scenario, tables = SCENARIOS["hidden, another marker"], []
+    centres = [scenario.simulate(300, 1)[0], SCENARIOS["hidden, right model"].simulate(300, 2)[0]]
+    for name in ("subjects", "measurements", "exams"):
+        first, second = (getattr(cohort, name) for cohort in centres)
+        tables.append(pd.concat([first, second.assign(id=second["id"] + 300)]))
+    tables[0]["centre"] = np.repeat(["a", "b"], 300)
+    fit = scenario.fit()
+    together = jm.validate(fit, jm.Cohort(*tables), LANDMARK, TIME, by="centre", samples=16)
+    alone = jm.validate(fit, centres[0], LANDMARK, TIME, samples=16)
+    found = together.query("centre == 'a'")["estimate"].to_numpy()
+    assert found == pytest.approx(alone["estimate"], rel=2e-3)

@@ -10,7 +10,7 @@ Whitening follows the parameters, so that ratio hardly varies between samples an
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -95,7 +95,7 @@ class Surface:
 
 
 class _Resampler(SubjectSampler):
-    """Adapts the proposals as for any question, and then keeps samples in place of answers."""
+    """Adapts each subject's proposal as usual, and then keeps equally weighted samples of it."""
 
     def __init__(
         self, design: Design, anchor: np.ndarray, seed: int, copies: int, sets: int
@@ -204,8 +204,8 @@ class _Part:
     def __call__(self, vector: np.ndarray, root: np.ndarray, turn: int) -> list[np.ndarray]:
         return self._run(vector, root, *self._sets[turn % len(self._sets)])
 
-    def log_hazard(self, event: str, root: np.ndarray) -> Any:
-        """What gives an event's log hazard at every node, from a parameter vector."""
+    def log_hazard(self, event: str, root: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+        """A function from a parameter vector to an event's log hazard at every node."""
         run = Program(self._inputs, [self._density.events.hazards[event].log_hazard])
         return lambda vector: run(vector, root, *self._sets[0])[0].ravel()
 

@@ -78,7 +78,7 @@ class HazardChecks:
 
 
 class _Test(NamedTuple):
-    """A term's coefficients, and for each of them those that the alternative adds."""
+    """One test of a term. ``added`` has, for each of its ``columns``, the new ones to try."""
 
     check: str
     term: str
@@ -210,7 +210,7 @@ def _parts(column: Column) -> frozenset[tuple[str, int]]:
 
 
 def _may_vary(design: Design, hazard: Hazard, term: tuple[str, ...]) -> bool:
-    """Not if it is written as a function of time already, nor ``onset()``, which cannot be."""
+    """Whether a term can be given an effect by period: it holds neither time nor ``onset()``."""
     return not any(
         (isinstance(factor, Reference) and factor.function == "onset")
         or (isinstance(factor, Factor) and design.time_name in factor.expression.variables)
@@ -241,7 +241,10 @@ class _Null:
         self._changes, self._mode = settle(surface, self._moves(self._rows))
 
     def _moves(self, rows: list[int]) -> np.ndarray:
-        """These directions made orthogonal in turn, and equally large. Redundant ones are lost."""
+        """These directions, made orthogonal in turn by their effects on the log hazard.
+
+        Each is scaled to the prior's width. One that the earlier ones already span is left out.
+        """
         values, moves = (
             np.zeros((0, self._values.shape[1])),
             np.zeros((0, self._directions.shape[1])),
@@ -254,6 +257,7 @@ class _Null:
         return _WIDTH * moves
 
     def compare(self, test: _Test) -> _Alternative | None:
+        """The fit with the test's terms added, or None if they add nothing."""
         moves = self._moves(self._rows + [self._row[name] for own in test.added for name in own])
         if not (df := len(moves) - len(self._mode.x)):
             return None

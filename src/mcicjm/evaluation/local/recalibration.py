@@ -59,7 +59,17 @@ type Chosen = bool | str | Collection[str]
 
 
 class Change(NamedTuple):
-    """A reported change: ``weights @ x`` over its own rows of moves, each one prior SD long."""
+    """One thing that is learnt again, such as an event's level. Its x has a standard normal prior.
+
+    Attributes
+    ----------
+    variable, labels
+        Its name in the group ``recalibration``, and those of its elements, such as the strata.
+    moves, weights
+        The parameters change by ``x @ moves``, and the reported elements are ``x @ weights``.
+    priors
+        Its rows in the table of priors.
+    """
 
     variable: str
     labels: list[str]
@@ -110,8 +120,9 @@ def recalibrate(
     -------
     xarray.DataTree
         A fit that holds no subjects. Its group ``recalibration`` has the draws of the changes:
-        ``hazard_ratio``, local over original for an average subject; ``association``, the change
-        in the links' coefficients as a share of their original means; and ``marker_shift``.
+        ``hazard_ratio``, local over original; ``association``, the change in the links'
+        coefficients as a share of their original means; and ``marker_shift``. With a new
+        association, the hazard ratio is that at the markers' average among the expected events.
 
     Warns
     -----
@@ -258,7 +269,7 @@ def _level(design: Design, hazard: Hazard) -> Change:
 
 
 def _link_positions(design: Design, hazard: Hazard) -> list[int]:
-    """Those of the coefficients of terms that hold a marker's trajectory or random effects."""
+    """Where the layout has the coefficients of terms with a trajectory or a random effect."""
     return [
         design.layout.position[hazard.name, column.name]
         for column in hazard.columns

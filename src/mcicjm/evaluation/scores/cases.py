@@ -31,15 +31,18 @@ class Cases:
         return weight.sum() ** 2 / (weight @ weight)
 
     def errors(self, d_ill: np.ndarray, d_well: np.ndarray) -> np.ndarray:
-        """Independent shares of the errors of measures with these derivatives, a measure to a row.
+        """Each measure's error as a sum of independent terms, whose squares add to its variance.
 
-        The first are the rows' influences. Any others come from outside the cohort, as the doubt
-        about an exam's sensitivity does. A measure must not change if all weights are doubled.
+        The arguments are the derivatives by ``ill`` and ``well``, shaped (measures, rows).
+        The result has a column for each row's influence. Any further columns are errors from
+        outside the cohort, such as the doubt about an exam's sensitivity. A measure must not change
+        if all weights are doubled.
         """
         return d_ill * self.ill + d_well * self.well
 
 
 def log_odds(risk: np.ndarray) -> np.ndarray:
+    """logit(risk), with risks kept a millionth away from 0 and 1."""
     return special.logit(risk.clip(1e-6, 1 - 1e-6))
 
 

@@ -21,7 +21,17 @@ LEAST_CHANCE, MOST_UNLIKELY = 0.01, 0.02
 
 
 class _Censoring:
-    """The model of censoring. ``passed`` counts the times of censoring that a subject outlasted."""
+    """The model of censoring, fitted by Newton's method in the log jumps of L and the slopes b.
+
+    Attributes
+    ----------
+    passed
+        For each subject, how many of the distinct times of censoring it outlasted.
+    ratio, spent
+        Its hazard ratio exp(z'b), and its cumulative hazard over those times, which is -log G.
+    own
+        If it was censored, the derivative of that step's log chance by its log hazard. Else 0.
+    """
 
     def __init__(self, end: np.ndarray, censored: np.ndarray, covariates: np.ndarray) -> None:
         times, self.censored, self.z = np.unique(end[censored]), censored, covariates
@@ -40,6 +50,7 @@ class _Censoring:
             self.slopes = self.slopes + steps[1] / max(longest, 1)
 
     def _by_count(self, values: np.ndarray) -> np.ndarray:
+        """For each value of ``passed``, the sum over the subjects who have it."""
         columns = values.reshape(len(values), values.size // len(values)).T
         sums = [np.bincount(self.passed, column, self.count + 1) for column in columns]
         return np.transpose(sums).reshape(self.count + 1, *values.shape[1:])
@@ -71,7 +82,11 @@ class _Censoring:
         return (jumps.T / self._diagonal).T - scaled @ second, second
 
     def influence(self, d_log_weight: np.ndarray) -> np.ndarray:
-        """What each subject does, through this model, to measures with these derivatives."""
+        """Each subject's influence on some measures through the estimate of G.
+
+        The argument has the measures' derivatives by each log weight. It and the result are shaped
+        (measures, subjects).
+        """
         d_jumps = self.jumps[:, None] * self.outlasting((d_log_weight * self.ratio).T)
         jumps, slopes = self._solve(d_jumps, (d_log_weight * self.spent @ self.z).T)
         none = np.zeros((1, len(d_log_weight)))

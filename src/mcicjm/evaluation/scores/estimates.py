@@ -156,11 +156,12 @@ def logistic(
     for _ in range(60):
         chance = special.expit(columns @ slopes)
         information = columns.T * (cases.weight * chance * (1 - chance)) @ columns
-        inverse = np.linalg.pinv(information + ridge * np.eye(len(slopes)))
+        information += ridge * np.eye(len(slopes))
+        inverse = np.linalg.pinv(information)
         step = inverse @ ((cases.ill - cases.weight * chance) @ columns - ridge * slopes)
         if (longest := np.abs(step).max()) < 1e-9:
             # Under separation the steps stop only because a direction has lost its information.
-            if np.linalg.cond(information + ridge * np.eye(len(slopes))) > _SEPARATING:
+            if np.linalg.cond(information) > _SEPARATING:
                 break
             reach = inverse @ columns.T
             return slopes, cases.errors(reach * (1 - chance), -reach * chance)

@@ -134,8 +134,9 @@ def validate(
         samples = max(SAMPLES_IN_ALL // len(pick_draws(parts[0][0], draws)), 1)
     options = draws, samples, random_seed
     asked = landmark, times, horizons, kind, visits, weights, censoring, options
-    request = Request(*asked, shares=tuple(SHARES))
     groups = _groups(cohort, by, ["id", *KEYS, *_TAKEN, "cases", "expected", "note"])
+    numbers = groups.groupby(list(groups), dropna=False).ngroup() if groups.size else None
+    request = Request(*asked, shares=tuple(SHARES), groups=numbers)
     scores = request.table(parts).drop(columns="fold").join(groups, on="id")
 
     def table(rows: pd.DataFrame) -> pd.DataFrame:

@@ -52,7 +52,7 @@ def _pointers(rows: pd.DataFrame) -> list[Pointer] | None:
 
 
 def richest(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
-    """The one whose records follow the most markers, and so show best what exams were due to."""
+    """The table of the model with the most markers, whose paths best explain who was examined."""
 
     def curves(table: pd.DataFrame) -> int:
         return max(
@@ -109,7 +109,7 @@ def read_scores(scores: Any, by: By) -> tuple[pd.DataFrame, list[str]]:
 
 
 def _weights_as_given(scores: pd.DataFrame) -> pd.Series:
-    """Those of a table in which some rows do not point to the records that gave their cases."""
+    """The censoring weights of a table whose cases cannot be worked out again from its records."""
     entries = scores.get("record", [None] * len(scores))
     linked = np.array([isinstance(entry, Pointer) for entry in entries], bool)
     if scores[WEIGHT][~linked].notna().any():
@@ -125,7 +125,7 @@ def _weights_as_given(scores: pd.DataFrame) -> pd.Series:
 
 
 def paired(scores: pd.DataFrame, against: pd.DataFrame) -> pd.DataFrame:
-    """The other table, row for row."""
+    """The rows of ``against`` in the order of ``scores``, whose subjects and times they share."""
     against, keys = read_scores(against, None)
     keys = ["id", *keys, *["exam"] * ("exam" in against)]
     other = scores.iloc[:0]

@@ -2,7 +2,8 @@
 
 Exams and dropout may follow the readings that came after the landmark, and those readings say
 something about the event. The reference model must therefore condition on them. The paths are
-inferred from the readings alone: no status and no exam result enters.
+inferred from the readings alone: no status and no exam result enters. The markers' submodels keep
+the fit's form, and their parameters are estimated from the scored subjects.
 """
 
 from __future__ import annotations
@@ -26,6 +27,7 @@ from mcicjm.results.profiles import typical_values
 EDGES = np.linspace(0, 1, 13) ** 2
 MIDDLES = (EDGES[1:] + EDGES[:-1]) / 2
 DIRECTIONS, SAMPLES = 2, 64
+FEWEST_TO_REFIT = 30  # subjects. Fewer keep the fit's parameters of the markers.
 
 
 class _LogHazards(Question):
@@ -47,16 +49,40 @@ class _LogHazards(Question):
 
 
 def marker_paths(
-    design: Design, cohort: Cohort, start: float, until: float, sampling: Sampling, refit: bool
+    design: Design,
+    cohort: Cohort,
+    start: float,
+    until: float,
+    sampling: Sampling,
+    groups: np.ndarray,
 ) -> np.ndarray:
     """Equally likely paths from ``start`` to ``until``, shaped (subjects, paths, curves, MIDDLES).
 
     The curves are each event's log hazard, less the subjects' mean, and then each marker's linear
-    predictor. The log hazards bring in the model's covariates and links, such as a slope. A
-    subject's paths have the mean of its posterior, and the spread along its two main directions.
-    The cohort is conformed, and the times are in the fit's unit. With ``refit``, the markers'
-    parameters are first estimated from this cohort's readings.
+    predictor. The log hazards bring in the model's covariates and links, such as a slope. The
+    cohort is conformed, and the times are in the fit's unit.
+
+    ``groups`` numbers each subject's group from 0. The markers' parameters are estimated from each
+    group's own readings, with the small groups taken together.
     """
+    groups = np.where(np.bincount(groups)[groups] < FEWEST_TO_REFIT, -1, groups)
+    curves = len(design.hazards) + len(design.markers)
+    paths = np.empty((len(cohort), 2 * DIRECTIONS, curves, len(MIDDLES)))
+    for group in np.unique(groups):
+        rows = np.flatnonzero(groups == group)
+        own, vector = cohort.take(rows), sampling.draws.mean(axis=0)
+        if design.effects and len(own) >= FEWEST_TO_REFIT:
+            vector = refit_markers(design, own, vector, sampling.seed)
+        paths[rows] = _paths(design, own, start, until, vector, sampling.seed)
+    log_hazards = paths[:, :, : len(design.hazards)]
+    log_hazards -= log_hazards.mean(axis=(0, 1))
+    return paths
+
+
+def _paths(
+    design: Design, cohort: Cohort, start: float, until: float, vector: np.ndarray, seed: int
+) -> np.ndarray:
+    """A subject's paths have its posterior's mean, and its spread along two main directions."""
     events, markers = list(design.hazards), list(design.markers)
     question: Question = _LogHazards(events, start + (until - start) * EDGES)
     if markers:
@@ -66,11 +92,8 @@ def marker_paths(
         question = Both(question, Trajectories(markers, grid, given))
     shape = (len(events) + len(markers), len(MIDDLES))
     paths = np.empty((len(cohort), 2 * DIRECTIONS, *shape))
-    centre = sampling.draws.mean(axis=0)
-    if refit and design.effects:
-        centre = refit_markers(design, cohort, centre, sampling.seed)
     for part in sample_subjects(
-        design, cohort, centre[None], question, seed=sampling.seed, samples=SAMPLES, events=False
+        design, cohort, vector[None], question, seed=seed, samples=SAMPLES, events=False
     ):
         mean = part.mean(part.answers)
         spread = (part.answers - mean[..., None, None]) * np.sqrt(part.weights)
@@ -81,5 +104,4 @@ def marker_paths(
         steps = axes * np.sqrt(DIRECTIONS * variances.clip(0))[:, None]
         steps = np.moveaxis(steps[:, :, -DIRECTIONS:].reshape(len(flat), *shape, -1) * size, 3, 1)
         paths[part.subjects] = mean.T.reshape(-1, 1, *shape) + np.concatenate([steps, -steps], 1)
-    paths[:, :, : len(events)] -= paths[:, :, : len(events)].mean(axis=(0, 1))
     return paths

@@ -41,7 +41,11 @@ def forecast(
 def log_scores(
     at: Landmarks, cohort: Cohort, ends: np.ndarray, before: np.ndarray, sampling: Sampling
 ) -> np.ndarray:
-    """Those of the records from the landmark to each time. ``before`` is as ``forecast`` gives."""
+    """The log predictive density of each record from the landmark to each of ``ends``.
+
+    ``before`` has the log-likelihoods of the records up to the landmark, as ``forecast`` gives
+    them. The result is shaped (times, subjects).
+    """
     design, whole, scores = at.design, at.design.conform(cohort), []
     exact = list(design.hazards.keys() - {design.model.hidden})
     for end in ends:

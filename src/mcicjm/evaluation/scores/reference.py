@@ -120,6 +120,7 @@ class _Likelihood:
         self.shares, self.log_likelihood = weights / total, (top + np.log(total)).sum()
 
     def _histories(self, log_rate: np.ndarray, version: int) -> np.ndarray:
+        """The log chance of the exam results together with an onset in each step, or with none."""
         model, steps = self.model, self.model.steps
         nudged = np.isin(np.arange(steps.chances.shape[-1]), [0, version]).astype(float)
         length = steps.length.copy()
@@ -237,6 +238,7 @@ class ReferenceModel:
         return parameters[:size].reshape(len(self.levels), -1), effects
 
     def by_times(self, masses: np.ndarray) -> np.ndarray:
+        """Chances by subject, path and step, summed up to each time, as (times, subjects)."""
         return (masses.sum(axis=1)[:, None] @ self._within)[:, 0].T
 
     def _maximise(self) -> np.ndarray:
@@ -259,8 +261,13 @@ class ReferenceModel:
 
     @cached_property
     def _derivatives(self) -> tuple[np.ndarray, np.ndarray]:
-        """Those of the chances, shaped (times, subjects, parameters and nudges), and the shares of
-        the errors of those parameters: the subjects', the priors' and the accuracies'."""
+        """The two factors of the delta method, by finite differences.
+
+        The first has the derivatives of the chances of being a case, shaped (times, subjects,
+        quantities). The quantities are the parameters, and then each uncertain accuracy of the
+        exams, in posterior SDs. The second splits each quantity's error into independent terms:
+        one for each subject, for each prior and for each accuracy.
+        """
         size, versions = len(self.parameters), range(1, self.steps.chances.shape[-1])
         scores, case = self._best.scores(), self._best.chances(self.event)
         moves = [(self.parameters + _STEP * unit, 0, _STEP) for unit in np.eye(size)]
@@ -283,6 +290,8 @@ class ReferenceModel:
 
 
 class _Inferred(Cases):
+    """The cases that a reference model gives at ``time``, which is number ``which`` of its own."""
+
     def __init__(self, model: ReferenceModel, which: int, time: float) -> None:
         super().__init__(model.case[which], np.ones(len(model.records)))
         self._model, self._which, self._time = model, which, time

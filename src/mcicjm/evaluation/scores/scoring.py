@@ -56,6 +56,7 @@ class Request:
 
     With ``shares``, the table has no cases and no log scores. It has instead the risks at these
     shares of the way from the landmark to the time, in columns named by ``share_columns``.
+    ``groups`` has, by id, the number of the group in which each subject will be judged.
     """
 
     landmark: Any
@@ -67,6 +68,7 @@ class Request:
     censoring: str | Sequence[str] | None
     options: model_chances.Options
     shares: tuple[float, ...] = ()
+    groups: pd.Series | None = None
 
     @property
     def share_columns(self) -> list[str]:
@@ -195,10 +197,8 @@ class Request:
         """Each fold's records. All get their paths if any needs the reference model."""
         records, inputs = [], []
         for fold in folds:
-            design, sampling = (
-                design_of(fold.idata),
-                Sampling.of(fold.idata, None, *self.options[1:]),
-            )
+            design = design_of(fold.idata)
+            sampling = Sampling.of(fold.idata, None, *self.options[1:])
             fitted, scale = design.conform(fold.cohort), time_scale(design, fold.cohort)
             exact = tuple(name for name in design.hazards if name != design.model.hidden)
             changed = tuple(design.hazards[name].has_onset for name in exact)
@@ -220,14 +220,14 @@ class Request:
         # The reference model looks no further than the exams that tell of the last time.
         reach = max(2 * last - start, *(own.last_telling(last).max() for own in records))
         until = np.clip(max(own.exit.max() for own in records), last, reach)
-        # The fits of a cross-validation have learnt the markers from this very population.
-        refit = len(folds) == 1
-        return [
-            own.with_paths(
-                marker_paths(design, fitted, start * k, until * k, sampling, refit), until
-            )
-            for own, (design, fitted, k, sampling) in zip(records, inputs, strict=True)
-        ]
+        found = []
+        for own, (design, fitted, scale, sampling) in zip(records, inputs, strict=True):
+            groups = np.zeros(len(fitted), int)
+            if self.groups is not None:
+                groups = self.groups.loc[fitted.ids].to_numpy()
+            paths = marker_paths(design, fitted, start * scale, until * scale, sampling, groups)
+            found.append(own.with_paths(paths, until))
+        return found
 
     def _events(
         self, fold: _Fold, records: LaterRecords, ends: np.ndarray
