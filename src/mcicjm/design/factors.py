@@ -91,7 +91,8 @@ class Factor:
         if len(levels) > MOST_LEVELS:
             raise DataError(
                 f"The term {self.code!r} has {len(levels)} levels, and at most {MOST_LEVELS} are "
-                "allowed. Group them, or convert the column to numbers."
+                "allowed. Group them. Only if they are quantities, and not codes such as those of "
+                "centres, use the column as numbers, without C()."
             )
         first = self._options.get("first", [])
         for level in set(first) - set(levels):
