@@ -1,6 +1,7 @@
 """Advice on scores, tables and plots of a fit, followed to the letter."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from remedies.following import FLAT, M, S, cohort, edit, option, printed, refused, run, same, scores
 from scipy import stats
@@ -183,3 +184,32 @@ def test_a_trajectory_that_is_known_only_at_visits():
     same(
         jm.fitted_trajectories(idata, COHORT, **option(message, "times="))["value"], 1 + 2 * M.dose
     )
+
+
+def test_two_tables_of_scores_are_told_apart():
+    events = {"death": jm.Event("x", FLAT), "stroke": jm.Event("1", FLAT)}
+    fits = {"alone": fit(), "competing": fit(events=events)}
+    tables = [jm.score_risks(one, COHORT, **ASKED).assign(fit=name) for name, one in fits.items()]
+    both = pd.concat(tables).query("event == 'death'")
+    refused("name in by= a column that tells the tables apart", jm.accuracy, both)
+    competing = -np.expm1(-4 * (RATES + 0.1)) * RATES / (RATES + 0.1)
+    same(brier(jm.accuracy(both, by="fit")), [BRIER, np.mean((competing - CASE) ** 2)])
+
+
+def test_events_are_scored_without_an_endpoint_that_went_unwatched():
+    rule = jm.Threshold("y", 50, dating="confirmation", consecutive=1)
+    watched = SUBJECTS.assign(watched_until=S.time * 0.8, watched_until_death=SUBJECTS.time)
+    new, idata = cohort(watched, VISITS, None, censored="onset"), fit(endpoints={"rise": rule})
+    refused(
+        "Leave out visits= to score the events", jm.score_risks, idata, new, **ASKED, visits=[5]
+    )
+    same(brier(jm.accuracy(idata, new, **ASKED)), BRIER)
+
+
+def test_a_cohort_with_no_status_gets_one():
+    new = cohort(SUBJECTS.drop(columns="status"), VISITS, None)
+    for call in (jm.event_residuals, jm.recalibrate, jm.predictive_check):
+        refused("status. Give it in subjects", call, fit(), new)
+    refused("Give each subject's status in subjects", jm.observed_incidence, new)
+    same(jm.observed_incidence(COHORT, times=[5])["risk"], CASE.mean())
+    same(jm.event_residuals(fit(), COHORT)["residual"], DEAD - RATES * SUBJECTS.time)

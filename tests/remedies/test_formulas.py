@@ -3,6 +3,7 @@
 import re
 
 import numpy as np
+import pandas as pd
 import pytest
 from remedies.following import (
     FLAT,
@@ -161,3 +162,11 @@ def test_a_weibull_hazard_on_a_calendar():
     same(likelihood(weibull, on_a_calendar(0)), likelihood(weibull, cohort()))
     default = model("log(y) ~ 1", death=jm.Event("x"))
     same(likelihood(default, late), likelihood(default, cohort()))
+
+
+def test_too_many_levels_are_grouped_or_numbers():
+    subjects = pd.DataFrame({"id": range(210), "time": 1, "status": np.resize([1, 1, 0], 210)})
+    new = jm.Cohort(subjects.assign(k=range(210), half=subjects.id >= 105))
+    refused("Group them. Only if they are quantities", written("C(k)").prior_table, new)
+    same(likelihood(written("C(half)"), new), likelihood(written("I(k >= 105)"), new))
+    same(likelihood(written("k"), new), likelihood(written("I(k / 100)"), new))

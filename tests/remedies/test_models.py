@@ -401,3 +401,16 @@ def test_an_event_or_a_marker_with_no_data_is_left_out(clean):
     refused("Check its column, or leave it out", more.prior_table, new)
     refused("is empty. Leave it out", model("log(y) ~ z").prior_table, new)
     same(likelihood(model(), new), clean)
+
+
+def test_a_marker_name_for_a_column_with_a_space():
+    new, marker = cohort(S, M.rename(columns={"y": "my y"})), jm.Marker('log(Q("my y")) ~ time')
+    refused("the column may keep its own name", jm.JointModel, {"my y": marker})
+    same(likelihood(model(marker), new), likelihood(model(), cohort()))
+
+
+def test_a_fixed_value_is_changed_in_the_model():
+    new, values = cohort(censored="death"), {("onset", "log_rate"): np.log(0.1)}
+    fallible = jm.JointModel(events={"onset": hidden(sensitivity=0.8)})
+    refused("Change it there", fallible.at, values | {("onset", "sensitivity"): 1}, new)
+    same(at_rate({"onset": hidden(sensitivity=1)}, new), interval())

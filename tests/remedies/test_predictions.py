@@ -3,7 +3,21 @@
 import numpy as np
 import pandas as pd
 import pytest
-from remedies.following import FLAT, E, M, S, cohort, edit, option, printed, refused, run, same
+from matplotlib.figure import Figure
+from remedies.following import (
+    FLAT,
+    E,
+    M,
+    S,
+    cohort,
+    edit,
+    option,
+    printed,
+    refused,
+    run,
+    same,
+    scores,
+)
 from scipy import stats
 
 import mcicjm as jm
@@ -268,3 +282,57 @@ def test_simulating_a_transform_in_a_column_of_its_own(response):
     )
     own = marker("z ~ 1", low, M.assign(z=np.sqrt(M.y)))
     assert stats.kstest(simulated(own, **asked).cohort.measurements.z, "norm").pvalue > 0.01
+
+
+def two_markers(second="z ~ 1"):
+    markers = {"y": jm.Marker("y ~ 1", "0"), "z": jm.Marker(second, "0")}
+    values = {(name, term): 1 for name in "yz" for term in ("Intercept", "sigma")}
+    return jm.JointModel(markers).at(values, cohort(S, M.assign(z=M.dose), None))
+
+
+def test_simulating_two_markers():
+    refused("Give [] for one that is never measured", simulated, two_markers(), visits={"y": [1]})
+    visits = simulated(two_markers(), visits={"y": [1], "z": []}).cohort.measurements
+    assert visits[["y", "z"]].count().tolist() == [len(S), 0]
+    refused("Give each use a column of its own", simulated, two_markers("log(y) ~ 1"), visits=[1])
+    visits = simulated(two_markers("log(z) ~ 1"), visits=np.arange(9)).cohort.measurements
+    assert stats.kstest(np.r_[visits.y, np.log(visits.z)] - 1, "norm").pvalue > 0.01
+
+
+def test_a_marker_that_was_not_measured_is_an_empty_column():
+    idata, new = two_markers(), cohort(S, M, None)
+    refused("column 'z' in measurements, if only an empty one", scores, idata, new)
+    found = scores(idata, cohort(S, M.assign(z=np.nan), None))
+    same(found, stats.norm.logpdf(M.y, 1).reshape(-1, 4).sum(axis=1))
+
+
+def test_the_examples_of_a_rule_and_a_visit():
+    visits = M.assign(psa=M.y / 40, fasting=M.dose > 2)
+    idata, new = (
+        marker("psa ~ fasting", {"fasting": -1.8}, visits),
+        jm.Cohort(S[["id"]][:1], visits[:1]),
+    )
+    message = refused("rule must be a Threshold", jm.predict_crossing, idata, new, 0, 1, rule=0.2)
+    asked = {"times": [1, 2], "rule": run(printed(message, "Threshold("))}
+    message = refused("one value per", jm.predict_crossing, idata, new, **asked, visit="fasting")
+    found = jm.predict_crossing(idata, new, **asked, visit=run(printed(message, '{"fasting"')))
+    same(found["risk"], [0, 0.25])
+
+
+def test_plots_of_one_subject_and_of_one_marker():
+    idata, ax = death(), Figure().subplots()
+    refused("Choose one with cohort.select(id)", jm.plots.patient, idata, NEW, 2)
+    refused("Raise until=", jm.plots.patient, idata, NEW.select(1), 2, until=1)
+    jm.plots.patient(idata, NEW.select(1), 2, until=5, ax=ax)
+    (curve,) = (line for line in ax.lines if line.get_label() == "death")
+    same(curve.get_ydata(), within(curve.get_xdata() - 2))
+
+    refused("Choose one of 'y', 'z' with marker=", jm.plots.mean_trajectory, two_markers())
+    ax = jm.plots.mean_trajectory(two_markers(), marker="z", ax=Figure().subplots())
+    same(ax.lines[0].get_ydata(), 1)
+
+    plans = jm.plan_exams(onset(), jm.Cohort(S[["id"]][:2]), 0, exams=[2])
+    refused("Choose the rows of one id", jm.plots.frontier, plans)
+    ax = jm.plots.frontier(plans[plans.id == 1], ax=Figure().subplots())
+    delay = 2 / within(2) - 1 / RATE
+    np.testing.assert_allclose(ax.lines[0].get_xydata(), [[1, delay]], rtol=1e-3)
