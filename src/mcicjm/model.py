@@ -16,10 +16,12 @@ import xarray as xr
 from mcicjm.data import Cohort
 from mcicjm.design import Arrays, Design, make_arrays, plan_priors
 from mcicjm.design.assembly import parse_formulas
+from mcicjm.design.between_visits import refuse_steps_of_time
 from mcicjm.design.endpoints import guard
 from mcicjm.design.outline import outline
 from mcicjm.design.parameters import PriorPlan, prior_frame
 from mcicjm.design.separation import warn_of_separation
+from mcicjm.design.wild import refuse_wild_values, warn_of_clocks
 from mcicjm.errors import ModelError, Problems, suggest
 from mcicjm.fits.chosen import fit_at
 from mcicjm.spec import Description
@@ -91,6 +93,10 @@ class JointModel(Description):
         design, cohort = Design.learn(self, cohort)
         arrays, problems = make_arrays(design, cohort), Problems()
         with problems.collect():
+            refuse_wild_values(design, cohort, fitted=True)
+        with problems.collect():
+            refuse_steps_of_time(design, cohort)
+        with problems.collect():
             plan = plan_priors(arrays)
         with problems.collect():
             guard(design, cohort)
@@ -98,6 +104,7 @@ class JointModel(Description):
         for response in design.responses.values():
             response.warn_of_piles(design.markers[response.marker].family, cohort)
         warn_of_separation(arrays)
+        warn_of_clocks(design, cohort)
         return arrays, plan
 
     def prior_table(self, cohort: Cohort) -> pd.DataFrame:

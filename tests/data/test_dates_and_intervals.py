@@ -157,7 +157,7 @@ def test_intervals_keep_a_given_outcome(intervals):
 
 @pytest.mark.parametrize(
     ("left", "right", "message"),
-    [(2, 1, "is after 'right'"), (2, 2, "empty"), (nan, nan, "both missing"), (-1, 1, "negative")],
+    [(2, 1, "is after 'right'"), (nan, nan, "both missing"), (-1, 1, "negative")],
 )
 def test_refused_intervals(left, right, message):
     with pytest.raises(DataError, match=message):

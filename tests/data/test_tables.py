@@ -169,7 +169,7 @@ def test_refused_columns(tables, table, column, values, message):
     [
         ({"after_exit": "dorp"}, "Did you mean 'drop'"),
         ({"missing_result": "drop"}, "'refuse', 'skip'"),
-        ({"unit": "hours"}, "'days', 'weeks'"),
+        ({"unit": "decades"}, "'days', 'weeks'"),
         ({"status": "state"}, "no column 'state'.*status="),
         ({"exit_time": "end"}, "no column 'end'.*exit_time="),
         ({"entry_time": "age"}, "is before 'age'"),
@@ -186,7 +186,7 @@ def test_refused_options(tables, options, message):
 def test_refused_layouts(subjects):
     with pytest.raises(DataError, match="sep=';'"):
         Cohort(pd.read_csv(io.StringIO("id;time\n1;2\n")))
-    with pytest.raises(DataError, match="must be a pandas DataFrame, not str"):
+    with pytest.raises(DataError, match="must be a pandas, Polars or Arrow table, not str"):
         Cohort("subjects.csv")
     with pytest.raises(DataError, match="no rows"):
         Cohort(subjects[:0])

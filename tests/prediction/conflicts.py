@@ -51,7 +51,8 @@ class Setting:
             visits["y"] = [f"<{self.limit}" if y < self.limit else str(y) for y in visits["y"]]
         ends = visits.groupby("id")["time"].max().reset_index()
         exams = pd.concat([ends.assign(time=ends["time"] / 2), ends]).assign(positive=False)
-        return jm.Cohort(ends.assign(status="censored"), visits, exams if self.hidden else None)
+        tables = ends.assign(status="censored"), visits, exams if self.hidden else None
+        return jm.Cohort(*tables, genuine="y")
 
     def fit(self):
         terms = TERMS[: self.effects - 1]

@@ -167,7 +167,7 @@ def test_one_draw_serves_the_whole_cohort_and_extrapolation_warns():
         ({"subjects": SUBJECTS.drop(columns="x")}, "column 'x'"),
         ({"subjects": SUBJECTS.assign(x=[1, np.nan, 2])}, "'x' is missing"),
         ({"subjects": SUBJECTS.assign(id="a")}, "repeats an id"),
-        ({"subjects": 100}, "must be a pandas DataFrame"),
+        ({"subjects": 100}, "must be a pandas, Polars or Arrow table"),
         ({"subjects": jm.Cohort(SUBJECTS, unit="days")}, "in_unit"),
         ({"fit": MODEL}, "Expected a fit"),
     ],

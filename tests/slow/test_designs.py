@@ -107,7 +107,7 @@ def test_one_wild_reading(wrong):
         subjects, visits = designs.creatinine_tables(rng)
         row = rng.choice(visits.index[visits.groupby("id").y.transform("size") >= 5])
         visits.loc[row, "y"] = 999 if wrong == "999" else 88.4 * visits.y[row]
-        return jm.Cohort(subjects, visits)
+        return jm.Cohort(subjects, visits, genuine="y")
 
     marker = jm.Marker("y ~ time", random="time", family=jm.StudentT(df=4))
     study(wrong, jm.JointModel({"y": marker}, EVENTS), make_cohort, {ASSOCIATION: 2.3})

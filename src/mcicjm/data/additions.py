@@ -36,4 +36,4 @@ def with_later_visits(
     others = pd.concat([own.others, later.others], ignore_index=True)
     hidden = np.outer(np.arange(len(time)) >= len(own), ~others.columns.isin(columns))
     visits = Rows(subject, time, np.zeros(len(time), bool), others.mask(hidden))
-    return cohort._of(replace(records, visits=visits.take(np.argsort(subject, kind="stable"))))
+    return cohort._of(records.with_visits(visits.take(np.argsort(subject, kind="stable"))))

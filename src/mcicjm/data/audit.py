@@ -12,6 +12,7 @@ import pandas as pd
 
 from mcicjm.data.cohort import Cohort, require_cohort
 from mcicjm.data.columns import counted
+from mcicjm.data.extremes import placeholders, wild_values
 from mcicjm.data.limits import Readings
 from mcicjm.data.outcomes import CENSORED
 from mcicjm.data.records import TABLES
@@ -56,10 +57,10 @@ def audit(cohort: Cohort) -> pd.DataFrame:
     """Look for features of the data that would mislead a model.
 
     The checks are: piles of identical low values, assay limits that change over time, jumps that
-    look like a change of unit, visits that quicken as a marker rises (or falls), events that
-    nearly all fall on the day of a reading, positive exams followed by negative ones, and integer
-    codes that look like categories. A finding is a question to put to the data's owner, and no
-    finding is no proof.
+    look like a change of unit, visits that quicken as a marker rises (or falls), placeholders and
+    wild values, tables on different clocks, events that nearly all fall on the day of a reading,
+    positive exams followed by negative ones, and integer codes that look like categories. A
+    finding is a question to put to the data's owner, and no finding is no proof.
 
     Returns
     -------
@@ -75,6 +76,14 @@ def audit(cohort: Cohort) -> pd.DataFrame:
         found += _changing_limits(cohort, name, readings, piled)
         found += _unit_jumps(cohort, name, readings, piled)
         found += _quickening_visits(cohort, name, readings)
+        found += _extremes(
+            cohort, "measurements", name, np.where(readings.exact, readings.lower, np.nan)
+        )
+    for name in cohort.names("subjects"):
+        with suppress(DataError):
+            if (values := cohort.column("subjects", name)).dtype == float:
+                found += _extremes(cohort, "subjects", name, values.to_numpy())
+    found += clock_findings(cohort)
     found += [*_events_at_readings(cohort), *_reversals(cohort), *_integer_codes(cohort)]
     return Findings(pd.DataFrame(found, columns=Finding._fields).astype({"subjects": int}))
 
@@ -110,7 +119,9 @@ def piles(readings: Readings) -> np.ndarray:
     # The second largest, since the largest may be another pile.
     piled = np.isin(np.arange(len(values)), common[counts[common] >= 5 * np.sort(near)[:, -2]])
     others_below = np.cumsum(counts * ~piled) / (counts * ~piled).sum()
-    lowest_is_piled = (piled & (others_below <= 0.02)).any()
+    # A floor that holds most readings may have a few below it, as from a better assay.
+    few_below = np.cumsum(counts * ~piled) <= 0.02 * counts.sum() + 0.05 * counts
+    lowest_is_piled = (piled & few_below & (others_below < 1 / 3)).any()
     return values[piled & (others_below <= 0.5 * lowest_is_piled)]
 
 
@@ -236,6 +247,56 @@ def _quickening_visits(cohort: Cohort, name: str, readings: Readings) -> Iterato
             f"times the rate that follows the {slow} third.",
             "That is harmless if visits were timed by recorded readings and this marker is in the "
             "model. It biases the fit if they were prompted by symptoms that were not recorded.",
+        )
+
+
+def _extremes(cohort: Cohort, table: str, name: str, values: np.ndarray) -> Iterator[Finding]:
+    rows = placeholders(values) | wild_values(values)
+    if rows.any() and cohort.genuine is not True and name not in (cohort.genuine or ()):
+        who = (
+            np.unique(cohort.visit_subject[rows]) if table == "measurements" else rows.nonzero()[0]
+        )
+        yield Finding(
+            "placeholder or wild value",
+            table,
+            name,
+            len(who),
+            f"Id {first_few(cohort.ids[who])} has {first_few(np.unique(values[rows]).tolist())}, "
+            f"and the median is {np.nanmedian(values):.4g}.",
+            f"Correct it, make it NaN, or say that it is real with Cohort(..., genuine={[name]}).",
+        )
+
+
+def clock_findings(cohort: Cohort) -> Iterator[Finding]:
+    """Tables whose times all lie at the very start of follow-up, or long before it."""
+    entry, length = cohort.entry_time, cohort.exit_time - cohort.entry_time
+    tables = {
+        "measurements": (cohort.visit_subject, cohort.visit_time),
+        "exams": (cohort.exam_subject, cohort.exam_time),
+    }
+    for table, (subject, time) in tables.items():
+        last = pd.Series(time).groupby(subject).max()
+        who = last.index.to_numpy()
+        reach, usual = last.to_numpy() - entry[who], np.median(length[who]) if len(who) else 0
+        if len(who) < 10 or not usual or not np.ptp(time):
+            continue
+        followed = length[who] > 0
+        # Weeks and months differ least, by a factor of 4.3.
+        if reach.max() > 0 and (share := np.max(reach[followed] / length[who][followed])) < 0.24:
+            seen = f"all lie in the first {max(share, 0.001):.1%} of their subjects' follow-up"
+        elif np.quantile(reach, 0.9) < -usual / 2:
+            seen = f"end typically {-np.median(reach):.3g} before their subjects' entry"
+        else:
+            continue
+        yield Finding(
+            "tables on two clocks",
+            table,
+            cohort.time_name,
+            len(who),
+            f"The times in {table} {seen}. They run from {time.min():.4g} to {time.max():.4g}, and "
+            f"follow-up from {entry.min():.4g} to {cohort.exit_time.max():.4g}.",
+            "If the tables differ in unit of time or in origin, convert one of them. Otherwise the "
+            "fit rests on extrapolation over most of the follow-up.",
         )
 
 

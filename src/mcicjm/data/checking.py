@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from mcicjm.data.columns import Column, counted
+from mcicjm.data.laboratory import widen
 from mcicjm.data.limits import Limits, censoring_note, could_be_readings, parse_limits, read_marker
 from mcicjm.data.outcomes import CENSORED, listed, read_results, read_status
+from mcicjm.data.pauses import refuse_events_in_pauses
 from mcicjm.data.records import TABLES, Records, Roles, Rows, tally
 from mcicjm.data.repeats import find_copies
-from mcicjm.data.tables import Table, is_single_precision, open_tables, row_order
+from mcicjm.data.tables import Table, is_single_precision, open_tables, pick, row_order
 from mcicjm.data.times import ROUNDING, SINGLE_ROUNDING, snap, unit_name
 from mcicjm.data.watches import if_any_early, read_watches, refuse_unwatched, watched_event
 from mcicjm.errors import DataError, Problems, first_few, suggest
@@ -41,10 +44,46 @@ class Options:
     missing_result: str = "refuse"
     limits: Mapping[str, Mapping[str, Any]] | None = None
     duplicates: str = "refuse"
+    long: tuple[str, str] | None = None
+    genuine: Any = ()
 
     def __post_init__(self) -> None:
         options = ("id", "time", "exit_time", "entry_time", "status", "result")
         check_names((option, getattr(self, option)) for option in options)
+        if self.long is not None:
+            if not isinstance(self.long, tuple | list) or len(self.long) != 2:
+                raise DataError(
+                    "long= names the columns of measurements that hold each result's test and its "
+                    'value, as in long=("test", "value").'
+                )
+            check_names(("long", name) for name in self.long)
+
+    @classmethod
+    def given(cls, constructor: str, options: Mapping[str, Any], *without: str) -> Options:
+        """From the ``**options`` of a constructor, which has no use for some."""
+        valid = [field.name for field in fields(cls) if field.name not in without]
+        for name in options.keys() - valid:
+            raise DataError(f"{constructor} has no option {name!r}. {suggest(name, valid)}")
+        return cls(**options)
+
+    @property
+    def required(self) -> dict[str, list[tuple[str, str]]]:
+        """A column that the user named must exist, so that a misspelling is not an absence."""
+        expects_status = self.status != Options.status or self.codes is not None
+        named = {
+            "exit_time": self.exit_time,
+            "entry_time": self.entry_time,
+            "status": self.status if expects_status else None,
+        }
+        return {
+            "subjects": [(option, name) for option, name in named.items() if name is not None],
+            "measurements": [("time", self.time), *(("long", x) for x in self.long or ())],
+            "exams": [("time", self.time), ("result", self.result)],
+        }
+
+    @property
+    def genuine_columns(self) -> tuple[str, ...] | bool:
+        return self.genuine if isinstance(self.genuine, bool) else tuple(listed(self.genuine))
 
     @property
     def roles(self) -> Roles:
@@ -85,18 +124,20 @@ class _Checker:
     def run(self, frames: dict[str, Any]) -> Records:
         options, roles = self.options, self.roles
         self._check_options()
-        tables = open_tables(roles.id, frames, self._required(), self.problems, roles.outcome)
+        tables = open_tables(roles.id, frames, options.required, self.problems, roles.outcome)
         self.notes += [note for table in tables.values() for note in table.notes]
         subjects = tables.pop("subjects", None)
         if subjects is not None:
             self._read_subjects(subjects)
         read = {name: self._read_rows(table, subjects) for name, table in tables.items()}
-        for name, limits in self.limits.items():
+        for option in ("limits", "long") if frames["measurements"] is None else ():
+            if getattr(options, option):
+                self.problems.add(f"{option}= needs the measurements table, which has the markers.")
+        if options.long is None and "measurements" in tables:
+            self._check_limits(tables["measurements"].__getitem__)
+        elif subjects is not None and (visits := read.get("measurements")) is not None:
             with self.problems.collect():
-                if frames["measurements"] is None:
-                    raise DataError("limits= needs the measurements table, which has the markers.")
-                if "measurements" in tables:
-                    read_marker(name, limits, tables["measurements"].__getitem__)
+                read["measurements"] = self._widened(visits, subjects.id.ids)
         self.problems.raise_any()
         assert subjects is not None
 
@@ -117,9 +158,23 @@ class _Checker:
             limits=self.limits,
             notes=tuple(self.notes),
             keeps_duplicates=options.duplicates == "keep",
+            genuine=options.genuine_columns,
             watched=if_any_early({name: end[order] for name, end in self.watched.items()}, exit),
         )
+        refuse_events_in_pauses(records)
         return records.noting(*_censoring_notes(records))
+
+    def _widened(self, results: Rows, ids: np.ndarray) -> Rows:
+        assert self.options.long is not None
+        taken = self.roles.reserved("measurements")
+        visits, self.limits = widen(results, ids, self.options.long, self.limits, taken)
+        self._check_limits(partial(pick, "measurements", visits.others, ids=ids[visits.subject]))
+        return visits
+
+    def _check_limits(self, column: Callable[[str], Column]) -> None:
+        for name, limits in self.limits.items():
+            with self.problems.collect():
+                read_marker(name, limits, column)
 
     def _check_options(self) -> None:
         options = self.options
@@ -139,21 +194,6 @@ class _Checker:
                 self.problems.add(
                     f"One column of {table} is named for two purposes: {names}. Give each its own."
                 )
-
-    def _required(self) -> dict[str, list[tuple[str, str]]]:
-        """A column that the user named must exist, so that a misspelling is not an absence."""
-        options = self.options
-        expects_status = options.status != Options.status or options.codes is not None
-        named = {
-            "exit_time": options.exit_time,
-            "entry_time": options.entry_time,
-            "status": options.status if expects_status else None,
-        }
-        return {
-            "subjects": [(option, name) for option, name in named.items() if name is not None],
-            "measurements": [("time", options.time)],
-            "exams": [("time", options.time), ("result", options.result)],
-        }
 
     def _others(self, table: Table) -> pd.DataFrame:
         fixed = self.roles.of(table.name)
@@ -242,7 +282,7 @@ class _Checker:
             times = snap(times, self.exit[owners], self.rounding)
             late = times > self.exit[owners]
             with self.problems.collect():
-                self._after_exit(table, late & keep, owners)
+                self._after_exit(table, late & keep, owners, times)
             keep &= ~late
         if results is not None:
             with self.problems.collect():
@@ -284,15 +324,24 @@ class _Checker:
         self.notes.append(f"{done} {counted(copies.sum(), 'row')} of {table.name} {alike}.")
         return rows.take(~copies) if drop else rows
 
-    def _after_exit(self, table: Table, late: np.ndarray, owners: np.ndarray) -> None:
-        if self.options.after_exit != "drop":
-            table[self.roles.time].refuse(
-                late,
-                "is after the end of follow-up",
-                "Check that the tables share one origin and one unit of time. To leave these "
-                'rows out, pass after_exit="drop".',
+    def _after_exit(
+        self, table: Table, late: np.ndarray, owners: np.ndarray, times: np.ndarray
+    ) -> None:
+        if late.any() and self.options.after_exit != "drop":
+            assert self.exit is not None
+            remedy = (
+                "Check that the tables share one origin and one unit of time. To leave these rows "
+                'out, pass after_exit="drop".'
             )
-        elif late.any():
+            if late.sum() >= 10 and np.nanmax(times) > 3 * self.exit.max():
+                remedy = (
+                    f"Its times run from {np.nanmin(times):.4g} to {np.nanmax(times):.4g}, but all "
+                    f"follow-up ends by {self.exit.max():.4g}, so the tables seem to differ in "
+                    "origin or unit of time. Convert one of them. Only if follow-up was cut short "
+                    "on purpose should these rows be left out, with the option after_exit."
+                )
+            raise table[self.roles.time].error(late, "is after the end of follow-up", remedy)
+        if late.any():
             self.notes.append(
                 f"Dropped {counted(late.sum(), table.name.removesuffix('s'))} after the end of "
                 f"follow-up, from {counted(len(set(owners[late])), 'subject')}."

@@ -10,28 +10,28 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from mcicjm.data import description
 from mcicjm.data.checking import Options, check_tables
 from mcicjm.data.columns import Column
+from mcicjm.data.contents import Contents
 from mcicjm.data.dates import records_from_dates
 from mcicjm.data.endings import Dates
+from mcicjm.data.episodes import records_from_episodes
 from mcicjm.data.intervals import records_from_intervals
-from mcicjm.data.limits import Readings
+from mcicjm.data.merged import records_from_table
 from mcicjm.data.outcomes import CENSORED, event_name, read_status
-from mcicjm.data.records import Records, Roles, Rows
-from mcicjm.data.selection import positions_of, read_positions, time_for_each
+from mcicjm.data.records import Records, Rows
+from mcicjm.data.selection import positions_of, read_mask, read_positions, time_for_each
 from mcicjm.data.times import unit_name
-from mcicjm.data.variables import find_variable
 from mcicjm.errors import DataError
 from mcicjm.log import logger
 
 
-class Cohort:
+class Cohort(Contents):
     """The data of a study, checked and sorted. A cohort never changes once it is made.
 
     Parameters
     ----------
-    subjects : pandas.DataFrame
+    subjects : pandas.DataFrame, or a Polars or Arrow table
         One row per subject: id, end of follow-up, status and baseline covariates. A cohort for
         prediction needs no status, and then no end of follow-up: it is taken to be the subject's
         last measurement or exam. If events went unrecorded before that end, the time is in a
@@ -51,7 +51,7 @@ class Cohort:
     codes : dict, optional
         The meaning of a numeric status, as in ``{0: "censored", 1: "transplant", 2: "death"}``.
         A status of only 0 and 1, or yes and no, needs none when there is one event.
-    unit : {"days", "weeks", "months", "years"}, optional
+    unit : {"hours", "days", "weeks", "months", "years"}, optional
         The unit of all times. A year is 365.25 days, and a month is a twelfth of that.
     after_exit : {"refuse", "drop"}
         What to do with measurements and exams after the end of follow-up.
@@ -64,6 +64,12 @@ class Cohort:
         number or a column, and a reading at or beyond it is censored there. ``"between": (a, b)``
         names two columns that bound the reading in rows where the marker is empty. Readings
         written as ``"<0.05"`` need no entry.
+    long : tuple of str, optional
+        For `measurements` with a row per laboratory result, the columns with the name of the test
+        and with its value. Each test becomes a column.
+    genuine : str, list of str or True
+        The columns whose extreme values are real. In others, a model refuses a placeholder such
+        as 999, and a value that is wildly far from the rest.
 
     Raises
     ------
@@ -72,7 +78,7 @@ class Cohort:
         when a model uses them, so other columns may hold anything.
     """
 
-    __slots__ = ("_records",)
+    __slots__ = ()
 
     def __init__(
         self,
@@ -93,10 +99,12 @@ class Cohort:
         missing_result: Literal["refuse", "skip"] = "refuse",
         duplicates: Literal["refuse", "drop", "keep"] = "refuse",
         limits: Mapping[str, Mapping[str, Any]] | None = None,
+        long: tuple[str, str] | None = None,
+        genuine: str | Iterable[str] | bool = (),
     ) -> None:
         options = Options(
             id, time, exit_time, entry_time, status, result, censored, codes, unit,
-            after_exit, missing_result, limits, duplicates,
+            after_exit, missing_result, limits, duplicates, long, genuine,
         )  # fmt: skip
         self._records = _logged(check_tables(subjects, measurements, exams, options))
 
@@ -105,6 +113,64 @@ class Cohort:
         cohort = cls.__new__(cls)
         cohort._records = records
         return cohort
+
+    @classmethod
+    def from_table(
+        cls, visits: pd.DataFrame, exams: pd.DataFrame | None = None, **options: Any
+    ) -> Self:
+        """Make a cohort from one merged table, with a row per visit.
+
+        Parameters
+        ----------
+        visits : pandas.DataFrame
+            The measurements, with each subject's end of follow-up, status and baseline covariates
+            repeated in its rows, or given in the first. A subject with no visit has one row with
+            no time. Rows with a value in the column `result` are exams.
+        exams : pandas.DataFrame, optional
+            The exams, if they are in a table of their own.
+        **options
+            As for `Cohort`. With a status, `exit_time` is needed, since `time` is the visit's.
+        """
+        records = records_from_table(visits, exams, Options.given("from_table", options))
+        return cls._of(_logged(records))
+
+    @classmethod
+    def from_episodes(
+        cls,
+        episodes: pd.DataFrame,
+        measurements: pd.DataFrame | None = None,
+        exams: pd.DataFrame | None = None,
+        *,
+        start: str = "start",
+        stop: str = "stop",
+        status: str = "status",
+        after_event: Literal["refuse", "drop"] = "refuse",
+        **options: Any,
+    ) -> Self:
+        """Make a cohort from rows (start, stop], as for a Cox model with changing covariates.
+
+        A subject enters at its first start and leaves at its last stop. It is not at risk in any
+        hole between its rows. Columns that change become measurements at each start, for
+        ``step()``, and the others are baseline covariates.
+
+        Parameters
+        ----------
+        episodes : pandas.DataFrame
+            Each row's id, start, stop and status, and the covariates that hold during it.
+        measurements, exams : pandas.DataFrame, optional
+            As for `Cohort`.
+        start, stop, status : str
+            The names of those columns. The status says what happened at the row's stop.
+        after_event : {"refuse", "drop"}
+            What to do with rows after a subject's first event.
+        **options
+            As for `Cohort`, without `entry_time` and `exit_time`.
+        """
+        given = Options.given(
+            "from_episodes", options | {"status": status}, "entry_time", "exit_time"
+        )
+        frames = episodes, measurements, exams
+        return cls._of(_logged(records_from_episodes(frames, start, stop, after_event, given)))
 
     @classmethod
     def from_dates(
@@ -129,8 +195,10 @@ class Cohort:
         missing_result: Literal["refuse", "skip"] = "refuse",
         duplicates: Literal["refuse", "drop", "keep"] = "refuse",
         limits: Mapping[str, Mapping[str, Any]] | None = None,
+        long: tuple[str, str] | None = None,
+        genuine: str | Iterable[str] | bool = (),
     ) -> Self:
-        """Make a cohort from calendar dates, counted in whole days.
+        """Make a cohort from calendar dates, counted in whole days unless `unit` is hours.
 
         Follow-up ends at the earliest event, and later rows are cut and counted in `notes`.
         The derived columns are called ``time``, ``status`` and ``entry_time``.
@@ -160,7 +228,7 @@ class Cohort:
             exam, unless another event is on an earlier day. By default the record goes on.
         entry : str, optional
             The column with the date of delayed entry.
-        unit : {"days", "weeks", "months", "years"}
+        unit : {"hours", "days", "weeks", "months", "years"}
             The unit of the derived times.
         after_last_seen : {"refuse", "keep", "censor"}
             What to do with any other event that is dated after `last_seen`. Keep it if, for those
@@ -168,7 +236,7 @@ class Cohort:
             if `last_seen` is a cut-off. At a last visit, that drops every death between visits.
         after_exit : {"refuse", "drop"}
             What to do with rows after `last_seen`.
-        id, result, missing_result, duplicates, limits
+        id, result, missing_result, duplicates, limits, long, genuine
             As for `Cohort`.
         """
         frames = {"subjects": subjects, "measurements": measurements, "exams": exams}
@@ -180,7 +248,8 @@ class Cohort:
         )  # fmt: skip
         options = Options(
             id=id, result=result, unit=unit, after_exit=after_exit,
-            missing_result=missing_result, limits=limits, duplicates=duplicates,
+            missing_result=missing_result, limits=limits, duplicates=duplicates, long=long,
+            genuine=genuine,
         )  # fmt: skip
         return cls._of(_logged(records_from_dates(frames, dates, options)))
 
@@ -204,6 +273,8 @@ class Cohort:
         after_exit: Literal["refuse", "drop"] = "refuse",
         duplicates: Literal["refuse", "drop", "keep"] = "refuse",
         limits: Mapping[str, Mapping[str, Any]] | None = None,
+        long: tuple[str, str] | None = None,
+        genuine: str | Iterable[str] | bool = (),
     ) -> Self:
         """Make a cohort from intervals (left, right] in which an event happened.
 
@@ -218,176 +289,23 @@ class Cohort:
             The name of the event.
         left, right : str
             The columns of `subjects` with the ends. `left` is 0 or empty when the first exam
-            was positive, and `right` is empty or infinite when no exam was.
+            was positive, and `right` is empty or infinite when no exam was. Equal ends are an
+            exact time.
         id, time, exit_time, entry_time, status, censored, codes, unit
             As for `Cohort`.
-        after_exit, duplicates, limits
+        after_exit, duplicates, limits, long, genuine
             As for `Cohort`.
         """
         options = Options(
             id, time, exit_time, entry_time, status, censored=censored, codes=codes, unit=unit,
-            after_exit=after_exit, limits=limits, duplicates=duplicates,
+            after_exit=after_exit, limits=limits, duplicates=duplicates, long=long, genuine=genuine,
         )  # fmt: skip
         records = records_from_intervals(subjects, measurements, event, left, right, options)
         return cls._of(_logged(records))
 
-    def __len__(self) -> int:
-        return len(self._records.ids)
-
-    def __repr__(self) -> str:
-        return description.as_text(self._records)
-
-    def _repr_html_(self) -> str:
-        return description.as_html(self._records)
-
-    def describe(self, by: str | None = None) -> pd.DataFrame:
-        """The descriptive table of a paper.
-
-        Parameters
-        ----------
-        by : str, optional
-            A baseline covariate, or the status column, whose groups each get a column.
-
-        Returns
-        -------
-        pandas.DataFrame
-            Text cells, indexed by variable and statistic, with the column ``"all"`` first.
-            Percentages are of the subjects whose value is known.
-        """
-        return description.describe(self._records, by)
-
-    @property
-    def subjects(self) -> pd.DataFrame:
-        """A sorted copy of the subjects, with the status as labels."""
-        return self._records.tidy("subjects")
-
-    @property
-    def measurements(self) -> pd.DataFrame | None:
-        """A sorted copy of the measurements, or None if there was no such table."""
-        return self._records.tidy("measurements")
-
-    @property
-    def exams(self) -> pd.DataFrame | None:
-        """A sorted copy of the exams with boolean results, or None if there was no such table."""
-        return self._records.tidy("exams")
-
-    @property
-    def notes(self) -> tuple[str, ...]:
-        """Sentences that count everything cut, dropped, skipped or censored."""
-        return self._records.notes
-
-    @property
-    def rules(self) -> dict[str, Any]:
-        """The rule behind each status that ``derive_endpoint`` gave."""
-        return dict(self._records.rules)
-
-    @property
-    def unit(self) -> str | None:
-        """The unit of time in the plural, if it was stated."""
-        return self._records.unit
-
-    @property
-    def keeps_duplicates(self) -> bool:
-        """Whether rows that repeat others were declared to be separate evidence."""
-        return self._records.keeps_duplicates
-
-    @property
-    def roles(self) -> Roles:
-        """The names of the columns that have a fixed meaning."""
-        return self._records.roles
-
-    @property
-    def id_name(self) -> str:
-        """The name of the id column."""
-        return self._records.roles.id
-
-    @property
-    def time_name(self) -> str:
-        """The name of the time column of measurements and exams."""
-        return self._records.roles.time
-
-    @property
-    def ids(self) -> pd.Index:
-        """The subjects' ids as given, in the order of every per-subject array."""
-        return self._records.ids.copy(deep=True)
-
-    @property
-    def entry_time(self) -> np.ndarray:
-        """When each subject's follow-up began."""
-        return _read_only(self._records.entry)
-
-    @property
-    def exit_time(self) -> np.ndarray:
-        """When each subject's follow-up ended."""
-        return _read_only(self._records.exit)
-
-    @property
-    def status(self) -> np.ndarray | None:
-        """How each subject's follow-up ended: ``"censored"`` or an event. None if not given."""
-        return None if self._records.status is None else _read_only(self._records.status)
-
-    @property
-    def origin(self) -> np.ndarray | None:
-        """The date of each subject's time 0, if the cohort was made from dates."""
-        return None if self._records.origin is None else _read_only(self._records.origin)
-
-    @property
-    def visit_subject(self) -> np.ndarray:
-        """For each visit, its subject's position in `ids`."""
-        return _read_only(self._records.visits.subject)
-
-    @property
-    def visit_time(self) -> np.ndarray:
-        """The time of each visit, ascending within each subject."""
-        return _read_only(self._records.visits.time)
-
-    @property
-    def exam_subject(self) -> np.ndarray:
-        """For each exam, its subject's position in `ids`."""
-        return _read_only(self._records.exams.subject)
-
-    @property
-    def exam_time(self) -> np.ndarray:
-        """The time of each exam, ascending within each subject, with negatives first in a tie."""
-        return _read_only(self._records.exams.time)
-
-    @property
-    def exam_positive(self) -> np.ndarray:
-        """Whether each exam was positive."""
-        return _read_only(self._records.exams.positive)
-
-    @property
-    def watched_events(self) -> list[str]:
-        """The events that have an end of watch of their own, such as a register's closing date."""
-        return [event for event in self._records.watched if event]
-
-    def watched_until(self, event: str) -> np.ndarray:
-        """Up to when this event would have been recorded: for each subject, its exit or earlier."""
-        return _read_only(self._records.watched_until(event))
-
     def assume_watched(self, until: ArrayLike = np.inf) -> Self:
         """The cohort with no unrecorded event up to a time, as a prediction from then assumes."""
         return self._of(self._records.assume_watched(time_for_each("until", until, len(self))))
-
-    def names(self, table: str) -> list[str]:
-        """The covariates and markers in ``"subjects"``, ``"measurements"`` or ``"exams"``."""
-        return self._records.names(table)
-
-    def column(self, table: str, name: str) -> pd.Series:
-        """A column, checked: floats with NaN for gaps, or a Categorical of the labels in use."""
-        return self._records.column(table, name).numbers_or_labels()
-
-    def variable(self, name: str) -> tuple[str, pd.Series]:
-        """Where a formula's variable lives, and its values as `column` gives them.
-
-        A column of measurements that has one value per subject, repeated at every visit, is
-        reported as a column of ``"subjects"``.
-        """
-        return find_variable(self._records, name)
-
-    def readings(self, name: str) -> Readings:
-        """A marker's readings as lower and upper bounds, one pair per visit."""
-        return self._records.readings(name)
 
     def select(self, ids: Any) -> Self:
         """The cohort of one id or of several, in the cohort's own order."""
@@ -401,11 +319,12 @@ class Cohort:
         """What was known at a time, one for all or one each. Those still followed are censored."""
         return self._of(self._records.until(time_for_each("landmark", landmark, len(self))))
 
-    def keeping(self, *, visits: Any = slice(None), exams: Any = slice(None)) -> Self:
+    def keeping(self, *, visits: ArrayLike | None = None, exams: ArrayLike | None = None) -> Self:
         """The same subjects and outcomes, with only the visits and exams that masks select."""
         records = self._records
-        visits, exams = records.visits.take(visits), records.exams.take(exams)
-        return self._of(dataclasses.replace(records, visits=visits, exams=exams))
+        kept_visits = records.visits.take(read_mask("visits", visits, len(records.visits)))
+        kept_exams = records.exams.take(read_mask("exams", exams, len(records.exams)))
+        return self._of(dataclasses.replace(records.with_visits(kept_visits), exams=kept_exams))
 
     def without_exams(self) -> Self:
         """The cohort with no exams, so that a day of detection can be fitted as an exact time."""
@@ -448,9 +367,3 @@ def _logged(records: Records, start: int = 0) -> Records:
     for note in records.notes[start:]:
         logger.info(note)
     return records
-
-
-def _read_only(array: np.ndarray) -> np.ndarray:
-    view = array.view()
-    view.flags.writeable = False
-    return view

@@ -42,6 +42,11 @@ _WORDS_FOR_GAP = frozenset(
 _TRUTH = {"true": 1.0, "false": 0.0}
 _DATE_TYPES = (datetime.date, np.datetime64, pd.Period)
 _DURATION_TYPES = (datetime.timedelta, np.timedelta64)
+_VALUE_LABELS = (
+    "has numbers and also value labels, as from Stata or SPSS",
+    "Read the file with convert_categoricals=False, and replace the codes for missing values with "
+    "NaN. If the numbers are labels too, make them text with .cat.rename_categories(str).",
+)
 
 
 def tidy(cell: Any) -> Any:
@@ -113,6 +118,16 @@ class Column:
     def missing(self) -> np.ndarray:
         return self._distinct[0] < 0
 
+    def codes(self) -> np.ndarray:
+        """A number for each row that is the same where the cells mean the same, and -1 for gaps."""
+        if self.is_numeric:
+            return pd.factorize(self.numbers(infinite=True))[0]
+        try:
+            meanings = [str(cell) if number(cell) is None else number(cell) for cell in self.cells]
+        except DataError:  # lists, which a column may hold if no model uses it
+            return pd.factorize(self.values.map(str, na_action="ignore"))[0]
+        return self.spread(pd.factorize(np.array(meanings, object))[0], -1, np.int64)
+
     def spread(self, per_cell: Any, gap: Any, dtype: Any) -> np.ndarray:
         """One value per row, from one value per distinct cell and one for the gaps."""
         return np.array([*per_cell, gap], dtype=dtype)[self._distinct[0]]
@@ -134,6 +149,15 @@ class Column:
         if self.is_numeric or not self._holds_labels():
             return pd.Series(self.numbers(), name=self.name)
         labels = [str(cell) for cell in self.cells]
+        self.refuse_misspelt(labels)
+        used = set(labels)
+        declared = [str(cell) for cell in self._declared() if str(cell) in used]
+        place = {label: i for i, label in enumerate(dict.fromkeys(declared or sorted(used)))}
+        codes = self.spread([place[label] for label in labels], -1, np.int64)
+        return pd.Series(pd.Categorical.from_codes(codes, list(place)), name=self.name)
+
+    def refuse_misspelt(self, labels: list[str]) -> None:
+        """Given a label for each distinct cell, refuse those that may be one label in two forms."""
         broken = {label for label in labels if _CONTROL.search(label)}
         self.refuse(
             self.spread([label in broken for label in labels], False, bool),
@@ -150,16 +174,12 @@ class Column:
             + first_few(sorted(clashing)),
             "Spell each one way, with .str.lower() for case and .replace({...}) for the rest.",
         )
-        declared = [str(cell) for cell in self._declared() if str(cell) in used]
-        place = {label: i for i, label in enumerate(dict.fromkeys(declared or sorted(used)))}
-        codes = self.spread([place[label] for label in labels], -1, np.int64)
-        return pd.Series(pd.Categorical.from_codes(codes, list(place)), name=self.name)
 
     def refuse_unread(self, unread: list[bool]) -> None:
         """Refuse the distinct cells marked True as not being numbers, with the likely remedy."""
         cells = [cell for cell, bad in zip(self.cells, unread, strict=True) if bad]
         if cells:
-            problem, remedy = _why_not_numbers(cells)
+            problem, remedy = _VALUE_LABELS if self._has_value_labels() else _why_not_numbers(cells)
             rows = self.spread(unread, False, bool)
             raise self.error(rows, f"{problem}: {first_few(cells, 3)}", remedy)
 
@@ -169,12 +189,22 @@ class Column:
             return []
         return [cell for cell in map(tidy, self.values.cat.categories) if cell is not None]
 
+    def _mixes_types(self) -> bool:
+        return len({isinstance(cell, str) for cell in self._declared()}) == 2
+
+    def _has_value_labels(self) -> bool:
+        """Whether it is what pandas makes of numbers of which Stata or SPSS had labelled some."""
+        return self._mixes_types() and None in map(number, self.cells)
+
     def _holds_labels(self) -> bool:
+        if self._has_value_labels():
+            return False
         if any(isinstance(cell, _DATE_TYPES + _DURATION_TYPES) for cell in self.cells):
             return False
-        # No reader makes an ordered Categorical by accident, so it is the way to insist.
+        # Otherwise no reader makes an ordered Categorical by accident, so it is the way to insist.
         if self._declared() and self.values.cat.ordered:
-            return any(number(cell) is None for cell in self._declared())
+            # A value label may stay among the categories when its rows have been emptied.
+            return not self._mixes_types() and None in map(number, self._declared())
         words = [str(cell) for cell in self.cells if number(cell) is None]
         if len(words) < len(self.cells) and all(
             word.lower() in _WORDS_FOR_GAP or _LIMIT.fullmatch(word) for word in words

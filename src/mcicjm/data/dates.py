@@ -13,6 +13,7 @@ import pandas as pd
 from mcicjm.data.checking import ENTRY_TIME, Options, check_choice, check_names, check_tables
 from mcicjm.data.columns import DATE_AS_TEXT, Column, counted, number
 from mcicjm.data.endings import Dates, Days, Ending, find_ending
+from mcicjm.data.extremes import wild_values
 from mcicjm.data.outcomes import CENSORED, event_name, read_results
 from mcicjm.data.records import TABLES, Records, tally
 from mcicjm.data.tables import Table, open_tables, respelt
@@ -26,12 +27,24 @@ _FROM_NUMBERS = (
     'For numbers such as 20240131, use pd.to_datetime(column.astype("Int64").astype("string"), '
     'format="%Y%m%d").'
 )
+# The first and last days of common date formats, and what people type for "never".
+_PLACEHOLDERS = np.array(
+    ["1800-01-01", "1899-12-30", "1899-12-31", "1900-01-01", "1901-01-01", "1904-01-01",
+     "1960-01-01", "1970-01-01", "2099-01-01", "2099-12-31", "2100-01-01"],
+    "datetime64[D]",
+)  # fmt: skip
+_EARLIEST, _LATEST, _DECADE = np.datetime64("1753-01-01"), np.datetime64("2262-01-01"), 3653
 
 
 class _Calendar:
-    """Reads dates as whole days, so that a sample at noon on the last day is not after it."""
+    """Reads dates as whole days, so that a sample at noon on the last day is not after it.
 
-    def __init__(self) -> None:
+    If the times are to be in hours, it keeps the time of day.
+    """
+
+    def __init__(self, options: Options) -> None:
+        self.by_hour, self.genuine = unit_name(options.unit) == "hours", options.genuine_columns
+        self.whole: list[str] = []
         self.zones: dict[str, str] = {}
         self.with_clock: list[str] = []
 
@@ -51,11 +64,11 @@ class _Calendar:
             )
             stamps = [pd.Timestamp(cell) for cell in column.cells]
             zones = [stamp.tz for stamp in stamps]
-            local = [stamp.tz_localize(None).to_datetime64() for stamp in stamps]
+            local = [self._without_zone(stamp).to_datetime64() for stamp in stamps]
             moments = column.spread(local, np.datetime64("NaT", "us"), "datetime64[us]")
         else:
             zones = [values.dt.tz]
-            moments = values.dt.tz_localize(None).to_numpy(dtype="datetime64[us]")
+            moments = self._without_zone(values.dt).to_numpy(dtype="datetime64[us]")
         self.zones |= {str(zone): str(column) for zone in zones if zone is not None}
         gaps = np.isnat(moments)
         if complete:
@@ -71,9 +84,26 @@ class _Calendar:
         days = moments.astype("datetime64[D]")
         if (moments != days)[~gaps].any():
             self.with_clock.append(str(column))
-        return np.where(gaps, np.nan, days.astype(np.int64))
+        elif (~gaps).sum() >= 5 and column.table != "closing":
+            self.whole.append(str(column))
+        numbers = np.where(gaps, np.nan, days.astype(np.int64))
+        if self.genuine is not True and column.name not in (self.genuine or ()):
+            _refuse_placeholders(column, days, numbers)
+        return numbers + self.by_hour * ((moments - days) / np.timedelta64(1, "D"))
 
-    def check_zones(self) -> None:
+    def _without_zone(self, moments: Any) -> Any:
+        """Hours are those that passed, even when the clocks changed. Days are the local ones."""
+        return (
+            moments.tz_convert(None) if self.by_hour and moments.tz else moments.tz_localize(None)
+        )
+
+    def check_clocks(self) -> None:
+        if self.by_hour and self.whole and self.with_clock:
+            raise DataError(
+                f"{', '.join(self.whole)} has no time of day, so in hours it would count as "
+                f"midnight, before that day's rows of {self.with_clock[0]}. Give it one, as with "
+                '+ pd.Timedelta(hours=23, minutes=59), or use unit="days".'
+            )
         if len(self.zones) > 1:
             found = ", ".join(f"{column} in {zone}" for zone, column in self.zones.items())
             raise DataError(
@@ -83,11 +113,29 @@ class _Calendar:
             )
 
 
+def _refuse_placeholders(column: Column, days: np.ndarray, numbers: np.ndarray) -> None:
+    coded = np.isin(days, _PLACEHOLDERS)
+    rest = numbers[~coded & ~np.isnan(numbers)]
+    low, high = (rest.min(), rest.max()) if len(rest) else (np.inf, -np.inf)
+    wrong = coded & ((numbers < low - _DECADE) | (numbers > high + _DECADE))
+    wrong |= (days <= _EARLIEST) | (days >= _LATEST)
+    if len(rest):
+        wrong |= wild_values(numbers - np.median(rest)) & (
+            abs(numbers - np.median(rest)) > 3 * _DECADE
+        )
+    column.refuse(
+        wrong,
+        f"has what looks like a placeholder or a slip: {first_few(np.unique(days[wrong]), 3)}",
+        "Correct it, or make it NaT if there is no such date. If it is real, pass "
+        f"genuine={[column.name]}.",
+    )
+
+
 def records_from_dates(frames: Mapping[str, Any], dates: Dates, options: Options) -> Records:
     """Turn dates into times and check the result as any other tables."""
     _check_arguments(dates)
     per_unit = DAYS_IN[unit_name(options.unit)]
-    problems, calendar = Problems(), _Calendar()
+    problems, calendar = Problems(), _Calendar(options)
     of_exams = [("exam_date", dates.exam_date), ("result", options.result)]
     required = [dates.subject_columns(), [("date", dates.date)], of_exams]
     check_names(pair for pairs in required for pair in pairs)
@@ -116,9 +164,9 @@ def records_from_dates(frames: Mapping[str, Any], dates: Dates, options: Options
                 raise DataError("hidden= needs the exams table, in which the event is found.")
             positive = read_results(tables["exams"][options.result]) == 1
     with problems.collect():
-        calendar.check_zones()
+        calendar.check_clocks()
     problems.raise_any()
-    if calendar.with_clock:
+    if calendar.with_clock and not calendar.by_hour:
         notes.append(f"Ignored the time of day in {', '.join(calendar.with_clock)}.")
 
     origin = days[dates.origin]
@@ -178,8 +226,8 @@ def records_from_dates(frames: Mapping[str, Any], dates: Dates, options: Options
     )
     if dates.hidden is not None:
         records = records.stop_at_first_positive(event_name(dates.hidden))
-    origin_dates = origin[subjects.order()].astype(np.int64).astype("datetime64[D]")
-    return replace(records, notes=(*notes, *records.notes), origin=origin_dates.astype("M8[s]"))
+    origin_dates = np.round(origin[subjects.order()] * 86_400).astype(np.int64).astype("M8[s]")
+    return replace(records, notes=(*notes, *records.notes), origin=origin_dates)
 
 
 def _closing_days(subjects: Table, event: str, given: Any, calendar: _Calendar) -> np.ndarray:

@@ -1,4 +1,9 @@
-"""Plain interval-censored data, (left, right], restated as examinations."""
+"""Plain interval-censored data, (left, right], restated as examinations.
+
+An exact time t is the limit of a narrow interval: its density is P(t - w < onset <= t) / w. So it
+becomes two exams a hundred-millionth of t apart, which the column ``exact_time`` marks, and the
+likelihood divides by w.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +20,8 @@ from mcicjm.data.tables import Table
 from mcicjm.data.times import snap
 from mcicjm.errors import Problems
 
+EXACT, NARROW = "exact_time", 1e-8
+
 
 def records_from_intervals(
     subjects: Any, measurements: Any, event: str, left: str, right: str, options: Options
@@ -24,6 +31,8 @@ def records_from_intervals(
     required = [("left", left), ("right", right)]
     table = Table.open("subjects", subjects, roles.id, required, roles.outcome)
     start, end = _ends(table, left, right)
+    exact = (start > 0) & (snap(end, start) == start)
+    start, end = np.where(exact, start * (1 - NARROW), start), np.where(exact, start, end)
     negative, positive = start > 0, np.isfinite(end)
     exams = pd.DataFrame(
         {
@@ -32,6 +41,8 @@ def records_from_intervals(
             roles.result: np.repeat([False, True], [negative.sum(), positive.sum()]),
         }
     )
+    if exact.any():
+        exams[EXACT] = np.concatenate([exact[negative], exact[positive]])
 
     frame = table.frame.drop(columns=[x for x in (left, right) if x not in roles.of("subjects")])
     # A column that the user named and that is absent is a misspelling, for the checks to refuse.
@@ -45,6 +56,17 @@ def records_from_intervals(
         frame[roles.status] = np.where(positive, event, CENSORED)
     records = check_tables(frame, measurements, exams, options)
     return replace(records, notes=table.notes + records.notes)
+
+
+def exact_widths(records: Records) -> np.ndarray:
+    """For each subject, the width of the interval that stands for an exact time, or else NaN."""
+    widths, exams = np.full(len(records.ids), np.nan), records.exams
+    if EXACT in exams.others:
+        gap, marked = np.diff(exams.time), (exams.others[EXACT] == 1).to_numpy(bool, na_value=False)
+        pair = marked[1:] & (np.diff(exams.subject) == 0) & (np.diff(1 * exams.positive) == 1)
+        pair &= (gap > 0) & (gap < 2 * NARROW * exams.time[1:])
+        widths[exams.subject[1:][pair]] = gap[pair]
+    return widths
 
 
 def _ends(table: Table, left: str, right: str) -> tuple[np.ndarray, np.ndarray]:
@@ -61,16 +83,10 @@ def _ends(table: Table, left: str, right: str) -> tuple[np.ndarray, np.ndarray]:
         (unknown, f"and {right!r} are both missing", "Give at least one end of the interval."),
         (~valid, "is negative or infinite", "Give the time of the last negative exam, or 0."),
         (
-            valid & (start > end),
+            valid & (start > snap(end, start)),
             f"is after {right!r}",
             "Correct ends that are swapped. Only for a subject with no event, leave the right end "
             "empty.",
-        ),
-        (
-            valid & (start > 0) & (snap(end, start) == start),
-            f"equals {right!r}",
-            "The interval (left, right] is then empty. Give the time of the last negative exam; "
-            "events whose times are known exactly belong in the status column of a Cohort.",
         ),
     ]
     for rows, problem, remedy in checks:

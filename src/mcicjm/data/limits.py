@@ -58,6 +58,18 @@ class Limits:
     upper: str | float | None = None
     between: tuple[str | float, str | float] | None = None
 
+    def columns(self) -> list[str]:
+        return [x for x in (self.lower, self.upper, *(self.between or ())) if isinstance(x, str)]
+
+    def renamed(self, prefix: str) -> Limits:
+        """With this before the name of each column."""
+
+        def own(limit: Any) -> Any:
+            return prefix + limit if isinstance(limit, str) else limit
+
+        between = self.between and (own(self.between[0]), own(self.between[1]))
+        return Limits(own(self.lower), own(self.upper), between)
+
 
 def parse_limits(limits: Any) -> dict[str, Limits]:
     """The ``limits=`` option, checked."""

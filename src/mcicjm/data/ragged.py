@@ -14,3 +14,10 @@ def ranks_of(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For groups of these sizes laid end to end, each element's group and its place in it."""
     group = np.repeat(np.arange(len(counts)), counts)
     return group, np.arange(len(group)) - (np.cumsum(counts) - counts)[group]
+
+
+def rows_of(groups: np.ndarray, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The rows of each chosen group in turn, and each row's place among the chosen."""
+    starts = starts_of(groups, chosen.max(initial=-1) + 1)
+    place, rank = ranks_of(np.diff(starts)[chosen])
+    return starts[chosen][place] + rank, place

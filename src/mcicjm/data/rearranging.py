@@ -27,3 +27,17 @@ def with_results(cohort: Cohort, positive: np.ndarray) -> Cohort:
     exams = replace(cohort._records.exams, positive=positive)
     exams = exams.take(np.lexsort((positive, exams.time, exams.subject)))
     return cohort._of(replace(cohort._records, exams=exams))
+
+
+def unquestioned(cohort: Cohort) -> Cohort:
+    """The cohort with all its extreme values taken as real."""
+    return cohort._of(replace(cohort._records, genuine=True))
+
+
+def until_a_pause(cohort: Cohort, after: float) -> Cohort:
+    """The cohort censored at the start of each subject's first pause that ends after a time."""
+    pauses, end = cohort.pauses, cohort.exit_time.copy()
+    if not (later := pauses.stop > after).any():
+        return cohort
+    np.minimum.at(end, pauses.subject[later], pauses.start[later])
+    return cohort.until(end)

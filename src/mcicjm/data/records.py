@@ -11,9 +11,10 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from mcicjm.data.columns import Column, counted
+from mcicjm.data.constants import repeated_values
 from mcicjm.data.limits import Limits, Readings, read_marker
 from mcicjm.data.outcomes import CENSORED
-from mcicjm.data.ragged import ranks_of, starts_of
+from mcicjm.data.ragged import rows_of
 from mcicjm.data.tables import pick
 from mcicjm.data.times import DAYS_IN, snap
 from mcicjm.data.watches import (
@@ -81,9 +82,8 @@ class Rows:
         return Rows(self.subject[rows], self.time[rows], self.positive[rows], others, self.given)
 
     def of_subjects(self, positions: np.ndarray) -> Rows:
-        starts = starts_of(self.subject, positions.max(initial=-1) + 1)
-        subject, rank = ranks_of(np.diff(starts)[positions])
-        return replace(self.take(starts[positions][subject] + rank), subject=subject)
+        rows, subject = rows_of(self.subject, positions)
+        return replace(self.take(rows), subject=subject)
 
     def up_to(self, end: np.ndarray) -> Rows:
         """The rows at or before each subject's end."""
@@ -111,6 +111,12 @@ class Records:
     #: For events that may have gone unrecorded before the exit: when each subject's watch ended.
     watched: Watches = field(default_factory=dict)
     keeps_duplicates: bool = False
+    #: The columns whose extreme values are not to be questioned, or True for all.
+    genuine: tuple[str, ...] | bool = ()
+    #: Each subject's value of the columns that all its visits repeated, before visits were cut.
+    constants: Mapping[str, pd.Series] = field(default_factory=dict)
+    #: The subjects' columns that were taken from their visits, and so may yet be markers.
+    lifted: tuple[str, ...] = ()
 
     def noting(self, *notes: str) -> Records:
         return replace(self, notes=self.notes + notes)
@@ -148,6 +154,23 @@ class Records:
         owners = ids if table == "subjects" else ids[self._rows(table).subject]
         return pick(table, frame, name, owners)
 
+    def constant(self, name: str) -> pd.Series | None:
+        """Each subject's one value of a column of measurements, if every visit repeats it."""
+        if name in self.constants:
+            return self.constants[name]
+        column = self.column("measurements", name)
+        return repeated_values(column, self.visits.subject, len(self.ids))
+
+    def with_visits(self, visits: Rows) -> Records:
+        """With fewer visits, or with more that lack some columns. No baseline covariate is lost."""
+        seen = [np.bincount(rows.subject).astype(bool).sum() for rows in (visits, self.visits)]
+        if len(visits) <= len(self.visits) and seen[0] == seen[1]:
+            return replace(self, visits=visits)
+        single = self.visits.others.columns.drop_duplicates(keep=False)
+        found = {name: self.constant(name) for name in single}
+        constants = {name: values for name, values in found.items() if values is not None}
+        return replace(self, visits=visits, constants=constants)
+
     def readings(self, name: str) -> Readings:
         limits = self.limits.get(name, Limits())
         return read_marker(name, limits, lambda column: self.column("measurements", column))
@@ -177,6 +200,7 @@ class Records:
             origin=None if self.origin is None else self.origin[positions],
             watched={event: end[positions] for event, end in self.watched.items()},
             others=self.others.iloc[positions].reset_index(drop=True),
+            constants={name: values.iloc[positions] for name, values in self.constants.items()},
             visits=self.visits.of_subjects(positions),
             exams=self.exams.of_subjects(positions),
         )
@@ -189,7 +213,7 @@ class Records:
                 "Subjects whose event came before their entry were never at risk: remove them."
             )
         visits, exams = self.visits.up_to(exit), self.exams.up_to(exit)
-        cut = replace(self, exit=exit, status=status, visits=visits, exams=exams)
+        cut = replace(self.with_visits(visits), exit=exit, status=status, exams=exams)
         # To be followed for longer than the record shows is to be taken as free of every event.
         return cut.assume_watched(np.where(snap(exit, self.exit) > self.exit, exit, -np.inf))
 
@@ -276,7 +300,8 @@ class Records:
         if table == "exams":
             return replace(self, exams=rows)
         limits = {marker: given for marker, given in self.limits.items() if marker != name}
-        return replace(self, visits=rows, limits=limits)
+        constants = {other: values for other, values in self.constants.items() if other != name}
+        return replace(self, visits=rows, limits=limits, constants=constants)
 
 
 def tally(labels: np.ndarray) -> str:

@@ -33,6 +33,17 @@ def read_positions(positions: ArrayLike, count: int) -> np.ndarray:
     return np.atleast_1d(np.arange(count)[index if index.size else index.astype(np.int64)])
 
 
+def read_mask(table: str, mask: ArrayLike | None, count: int) -> np.ndarray:
+    """A yes or no for each row, given as booleans or as ones and zeros. None keeps them all."""
+    values = np.ones(count, bool) if mask is None else np.asarray(mask)
+    if values.shape != (count,) or pd.isna(values).any() or not np.isin(values, (0, 1)).all():
+        raise DataError(
+            f"{table}= takes a True or False for each of the {count} rows, in the cohort's own "
+            f"order. For positions, give np.isin(np.arange({count}), positions)."
+        )
+    return values.astype(bool)
+
+
 def time_for_each(name: str, times: ArrayLike, count: int) -> np.ndarray:
     values = np.asarray(times, dtype=float)
     if values.shape not in ((), (count,)) or not (values >= 0).all():

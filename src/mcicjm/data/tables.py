@@ -17,6 +17,13 @@ _SHARED = {
     "id": " (the same in every table)",
     "time": " (the same in measurements and exams)",
 }
+_TOTALS = ("total", "totals", "grand total", "sum")
+_COPIES = "These rows are exact copies, so nothing is lost by .drop_duplicates()."
+_OTHER_SHAPES = (
+    "Their rows differ, so keeping one of each could lose events or follow-up. If they are "
+    "(start, stop] intervals, use Cohort.from_episodes. If they are visits, each with the "
+    "subject's outcome, use Cohort.from_table. Otherwise correct them to one row per subject."
+)
 
 
 def respelt(name: str, known: Iterable[Any]) -> list[Any]:
@@ -38,6 +45,17 @@ def name_advice(name: str, known: Iterable[Any]) -> str:
     if "Unnamed: 1" in known:
         return f"{advice} If the file has lines above its header, read it with skiprows=."
     return advice
+
+
+def as_pandas(table: Any) -> Any:
+    """A Polars or Arrow table as a DataFrame, and anything else as it is."""
+    is_other = hasattr(table, "__arrow_c_stream__") and not isinstance(table, pd.DataFrame)
+    if not (is_other and hasattr(table, "columns")):
+        return table
+
+    import pyarrow
+
+    return pyarrow.table(table).to_pandas(date_as_object=False, integer_object_nulls=True)
 
 
 def pick(table: str, frame: pd.DataFrame, name: str, ids: np.ndarray) -> Column:
@@ -69,10 +87,12 @@ class Table:
         optional: Sequence[tuple[str, str]] = (),
     ) -> Table:
         """Check a frame's layout. Each column comes paired with the option that names it."""
+        frame = as_pandas(frame)
         if not isinstance(frame, pd.DataFrame):
             raise DataError(
-                f"{name} must be a pandas DataFrame, not {type(frame).__name__}. Read a file with "
-                "pd.read_csv, and convert other tables with pd.DataFrame or .to_pandas()."
+                f"{name} must be a pandas, Polars or Arrow table, not {type(frame).__name__}. Read "
+                "a file with pd.read_csv, convert a dict with pd.DataFrame, and .collect() a lazy "
+                "table."
             )
         required = [("id", id), *required]
         wanted = [column for _, column in [*required, *optional]]
@@ -107,6 +127,11 @@ class Table:
     def __getitem__(self, name: str) -> Column:
         return pick(self.name, self.frame, name, self.id.ids)
 
+    def take(self, rows: np.ndarray) -> Table:
+        frame = self.frame.iloc[rows].reset_index(drop=True)
+        id = pick(self.name, frame, self.id.name, self.id.ids[rows])
+        return Table(self.name, frame, id, self.notes)
+
     @cached_property
     def keys(self) -> pd.Index:
         """For a table of subjects, each row's id as the text by which it is matched."""
@@ -114,12 +139,20 @@ class Table:
             raise DataError(f"{self.name} has no rows. Give one row per subject.")
         keys = pd.Index(self.id.spread(_keys(self.id), None, object), dtype=object)
         self.id.refuse(
-            keys.duplicated(keep=False),
-            "repeats an id",
-            "Give one row per subject. Rows per visit belong in measurements; from such a table, "
-            f"subjects can be made with .drop_duplicates({self.id.name!r}).",
+            keys.str.casefold().isin(_TOTALS), "names a row of totals", "Remove that row."
         )
+        if (repeated := keys.duplicated(keep=False)).any():
+            distinct = ~self.frame[repeated].astype(str).duplicated().to_numpy()
+            are_copies = keys[repeated][distinct].is_unique
+            raise self.id.error(repeated, "repeats an id", _COPIES if are_copies else _OTHER_SHAPES)
         return keys
+
+    def groups(self) -> tuple[np.ndarray, int]:
+        """For a table with several rows a subject, each row's subject, and how many there are."""
+        if self.frame.empty:
+            raise DataError(f"{self.name} has no rows.")
+        codes, found = pd.factorize(np.array(_keys(self.id), object))
+        return self.id.spread(codes, -1, np.int64), len(found)
 
     def order(self) -> np.ndarray:
         """For a table of subjects, the rows in order of id."""

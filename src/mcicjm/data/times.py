@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from mcicjm.errors import DataError, suggest
 
-DAYS_IN = {"days": 1.0, "weeks": 7.0, "months": 365.25 / 12, "years": 365.25}
+DAYS_IN = {"hours": 1 / 24, "days": 1.0, "weeks": 7.0, "months": 365.25 / 12, "years": 365.25}
 
 # Relative differences that arithmetic, or storage in single precision, can cause.
 ROUNDING = 1e-9

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 
-from mcicjm.data.records import Records
+from mcicjm.data.records import TABLES, Records
 from mcicjm.data.tables import name_advice
 from mcicjm.data.times import SINGLE_ROUNDING
 from mcicjm.errors import DataError
 
 
-def find_variable(records: Records, name: str) -> tuple[str, pd.Series]:
+def find_variable(records: Records, name: str, per_visit: bool = False) -> tuple[str, pd.Series]:
     """The table that holds a covariate, and its values there."""
     roles = records.roles
     if name in (roles.exit, roles.status):
@@ -48,21 +50,11 @@ def find_variable(records: Records, name: str) -> tuple[str, pd.Series]:
             "is beyond an assay limit",
             "Such a value can be used only in a marker, not in a covariate.",
         )
-    values = column.numbers_or_labels()
-    baseline = _constant_values(records, values)
-    return ("measurements", values) if baseline is None else ("subjects", baseline)
-
-
-def _constant_values(records: Records, values: pd.Series) -> pd.Series | None:
-    """Each subject's one value. A gap rules this out, because nothing is carried forward."""
-    subject = records.visits.subject
-    first = np.flatnonzero(np.diff(subject, prepend=-1))
-    if len(first) < len(records.ids) or values.isna().any():
-        return None
-    plain = (values if values.dtype == float else values.cat.codes).to_numpy()
-    if (plain != plain[first][subject]).any():
-        return None
-    return values.iloc[first].reset_index(drop=True)
+    if per_visit or (baseline := records.constant(name)) is None:
+        return "measurements", column.numbers_or_labels()
+    return "subjects", replace(
+        column, values=baseline, ids=records.ids.to_numpy()
+    ).numbers_or_labels()
 
 
 def _check_agreement(records: Records, name: str, baseline: pd.Series) -> None:
@@ -82,9 +74,7 @@ def _check_agreement(records: Records, name: str, baseline: pd.Series) -> None:
 
 def _unknown(records: Records, name: str) -> DataError:
     if name in records.names("exams"):
-        return DataError(
-            f"{name!r} is a column of exams. A covariate must be in subjects or in measurements."
-        )
-    names = [records.roles.time, *records.names("subjects"), *records.names("measurements")]
+        return DataError(f"{name!r} is a column of exams, and is needed here in subjects.")
+    names = [records.roles.time, *(name for table in TABLES for name in records.names(table))]
     advice = name_advice(name, names)
     return DataError(f"Neither subjects nor measurements has a column {name!r}. {advice}")

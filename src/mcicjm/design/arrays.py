@@ -149,4 +149,6 @@ def shared_panels(
     width = stretch * min(hazard.panel_width(design.clock.span) for hazard in hazards)
     warp = max(hazard.baseline.warp for hazard in hazards)
     per_node = sum(hazard.numbers_per_node() for hazard in hazards)
-    return make_panels(segments, breaks, width, warp, splits, order, per_node)
+    pauses = table.cohort.pauses.of_subjects(table.subject)
+    breaks += [(pauses.subject, ends) for ends in (pauses.start, pauses.stop) if len(ends)]
+    return make_panels(segments, breaks, width, warp, splits, order, per_node, pauses)

@@ -30,6 +30,12 @@ def step_covariates(design: Design) -> list[str]:
     return [name for name in names if design.kinds[name].per_visit]
 
 
+def steps_from_entry(design: Design) -> list[str]:
+    """Those of them that need a record at entry, because some term states no ``before=``."""
+    names = {name for f in design.factors() for name in f.paths if name not in f.expression.before}
+    return [name for name in step_covariates(design) if name in names]
+
+
 def protocol_origin(design: Design, cohort: Cohort) -> np.ndarray:
     """From when each subject's routine exams count: its entry.
 
@@ -47,7 +53,7 @@ def assume_entry(design: Design, cohort: Cohort) -> Cohort:
     if not lacks_entry(design, cohort):
         return cohort
     entry = np.full(len(cohort), design.clock.start)
-    for name in set(step_covariates(design)) & {*cohort.names("measurements")}:
+    for name in set(steps_from_entry(design)) & {*cohort.names("measurements")}:
         rows = np.flatnonzero(cohort.column("measurements", name).notna())
         subjects, first = np.unique(cohort.visit_subject[rows], return_index=True)
         entry[subjects] = np.maximum(entry[subjects], cohort.visit_time[rows[first]])

@@ -13,6 +13,7 @@ from mcicjm.data.watches import event_key, watch_column
 from mcicjm.design.endpoints import check_endpoint
 from mcicjm.design.formulas import Formula
 from mcicjm.design.frames import Table, label, ranks_of, starts_of
+from mcicjm.design.gathering import gather_columns
 from mcicjm.design.links import Reference
 from mcicjm.design.quadrature import Segments
 from mcicjm.design.repeats import check_repeats
@@ -24,7 +25,7 @@ NO_EXAM = 2  # in the table of log chances, after those of starting healthy and 
 
 def align(model: Description, cohort: Cohort) -> Cohort:
     """The cohort with the model's event names as statuses, cut as the model asks, and checked."""
-    problems = Problems()
+    problems, cohort = Problems(), gather_columns(model, cohort)
     check_repeats(model, cohort, problems)
     if not model.events and not model.endpoints:
         problems.raise_any()
@@ -69,6 +70,15 @@ def refuse_intervals_as_exact(model: Description, cohort: Cohort) -> None:
                 "Use HiddenEvent(..., sensitivity=1), or the exams' real sensitivity. If the day "
                 "of detection is itself the event that you mean, fit cohort.without_exams()."
             )
+
+
+def require_planned_exams(cohort: Cohort) -> None:
+    """For checks that take the exams' times to be chosen without knowledge of their results."""
+    if (exact := ~np.isnan(cohort.exact_widths)).any():
+        raise DataError(
+            f"The hidden event of id {first_few(cohort.ids[exact])} has an exact time, and this "
+            "check needs exams that were planned. Use event_residuals, check_hazards or validate."
+        )
 
 
 def _statuses(model: Description, cohort: Cohort) -> np.ndarray:
@@ -157,7 +167,8 @@ def _check_statuses(name: str, event: HiddenEvent, cohort: Cohort, problems: Pro
     refuse(
         detected & np.isinf(first),
         f"Id {{ids}} has the status {name!r} but no positive result in exams. A hidden event is "
-        "seen only by an exam: add that exam, or correct the status.",
+        "seen only by an exam: add that exam, or correct the status. If its time is known exactly, "
+        "give that as both ends in Cohort.from_intervals.",
     )
     if event.after_positive is None:
         refuse(
@@ -190,6 +201,13 @@ def _check_histories(event: HiddenEvent, cohort: Cohort, problems: Problems) -> 
 
     healthy_at = _last_time(cohort, ~cohort.exam_positive & perfect("sensitivity"))
     ill_at = _first_time(cohort, cohort.exam_positive & perfect("specificity"))
+    exact = ~np.isnan(cohort.exact_widths)
+    if exact.any() and not (perfect("sensitivity") & perfect("specificity")).all():
+        problems.add(
+            f"The hidden event of id {first_few(cohort.ids[exact])} has an exact time, which only "
+            "exams that never err can give. Use HiddenEvent(..., sensitivity=1), or make a Cohort "
+            "with every exam that was held, in which that time is a positive one."
+        )
     if (contradictory := healthy_at >= ill_at).any():
         problems.add(
             f"Id {first_few(cohort.ids[contradictory])} has a negative result in exams at or "

@@ -19,7 +19,8 @@ def exposure_to(event: str, hidden: bool, cohort: Cohort, clock: Clock) -> Expos
     entry = cohort.entry_time
     if not hidden:
         times = cohort.exit_time[cohort.status == event]
-        return Exposure(*clock, entry, cohort.watched_until(event), times, times)
+        at_risk = cohort.pauses.at_risk(entry, cohort.watched_until(event))
+        return Exposure(*clock, *at_risk, times, times)
     subject, time = cohort.exam_subject, cohort.exam_time
     found, healthy = np.full(len(cohort), np.inf), entry.copy()
     np.minimum.at(found, subject[cohort.exam_positive], time[cohort.exam_positive])
@@ -28,7 +29,7 @@ def exposure_to(event: str, hidden: bool, cohort: Cohort, clock: Clock) -> Expos
     # One that is found at entry is prevalent, and says nothing of the hazard.
     ill = np.isfinite(found) & (found > entry)
     exit = np.where(ill, (healthy + found) / 2, healthy)
-    return Exposure(*clock, entry, exit, healthy[ill], found[ill])
+    return Exposure(*clock, *cohort.pauses.at_risk(entry, exit), healthy[ill], found[ill])
 
 
 def refuse_waves(event: str, exposure: Exposure) -> None:

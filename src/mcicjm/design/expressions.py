@@ -112,6 +112,8 @@ class Expression:
         self.variables: list[str] = []
         self.stepped: list[str] = []
         self.functions: list[str] = []
+        #: For a step function that states one, its value before the first record.
+        self.before: dict[str, ast.expr] = {}
         self._check(self.tree)
 
     def _refuse(self, reason: str) -> NoReturn:
@@ -132,7 +134,7 @@ class Expression:
             case ast.BinOp(op=ast.BitXor()):
                 self._refuse("^ is not a power here. Write I(x**2).")
             case ast.BinOp(left, ast.BitOr(), right) if not isinstance(right, ast.Compare):
-                self._refuse('random effects go in their own option, as in random="time".')
+                self._refuse("| joins comparisons, as in I((x < 1) | (x > 2)).")
             case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]) if (
                 type(op) in _OPERATORS
             ):
@@ -154,10 +156,16 @@ class Expression:
         name = str(called(node))
         self.functions.append(name)
         if name == "step":
-            if len(node.args) != 1 or node.keywords or not (column := variable_name(node.args[0])):
-                self._refuse("step() takes one column. Transform it outside: log(step(dose)).")
+            others = {keyword.arg for keyword in node.keywords} - {"before"}
+            if len(node.args) != 1 or others or not (column := variable_name(node.args[0])):
+                self._refuse(
+                    "step() takes one column, and perhaps its value before the first record, as "
+                    "in step(dose, before=0). Transform it outside: log(step(dose))."
+                )
             self.stepped.append(column)
-            return []
+            if node.keywords:
+                self.before[column] = node.keywords[0].value
+            return [keyword.value for keyword in node.keywords]
         if name in _TRANSFORMS:
             try:
                 args, options = constants(node)
@@ -217,7 +225,9 @@ class Expression:
         assert isinstance(node, ast.Call)
         name = str(called(node))
         if name == "step":
-            return frame.step(str(variable_name(node.args[0])))
+            return frame.step(
+                str(variable_name(node.args[0])), *(value(k.value) for k in node.keywords)
+            )
         if name in _TRANSFORMS:
             x, memory = _numbers(value(node.args[0])), state.setdefault(ast.unparse(node), {})
             args, options = constants(node)

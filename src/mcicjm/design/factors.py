@@ -12,7 +12,7 @@ import pandas as pd
 
 from mcicjm.design.expressions import Expression, called, parse, variable_name
 from mcicjm.design.frames import Frame, Kind, Table, label, ordered_key, records, unseen_levels
-from mcicjm.errors import DataError, ModelError, suggest
+from mcicjm.errors import DataError, ModelError, first_few, suggest
 
 MOST_LEVELS = 200
 
@@ -42,6 +42,22 @@ class Factor:
         self.paths: list[str] = []
         self.timed, self.per_case = False, True
 
+    def declare_steps(self, table: Table) -> None:
+        """A step function with ``before=`` changes at its first record, and may add a level."""
+        for name, before in self.expression.before.items():
+            kind, own = table.kind(name), variable_name(before)
+            levels = table.kind(own).levels if own else ()
+            if isinstance(before, ast.Constant) and isinstance(before.value, str):
+                levels = (before.value,)
+            known = {level.casefold(): level for level in kind.levels}
+            for level in (x for x in levels if known.get(x.casefold(), x) != x):
+                raise ModelError(
+                    f"In {self.code!r}, spell {level!r} as {known[level.casefold()]!r}."
+                )
+            levels = tuple(dict.fromkeys([*levels, *kind.levels])) if kind.levels else ()
+            per_visit = name in table.cohort.names("measurements")
+            table.kinds[name] = kind._replace(per_visit=kind.per_visit or per_visit, levels=levels)
+
     def locate(self, time_name: str, kind: Callable[[str], Kind]) -> None:
         """Find out what it varies with."""
         variables, stepped = self.expression.variables, self.expression.stepped
@@ -62,6 +78,10 @@ class Factor:
             raise DataError(f"The term {self.code!r} has no rows to learn from. Give measurements.")
         values = self.raw(frame)
         if values.dtype == object or self.wrapper in ("C", "strata"):
+            if self.expression.before and not self.visit_only:  # no visit need show that level
+                table = frame.table
+                at_entry = table.at(np.arange(len(table)), table.cohort.entry_time[table.subject])
+                values = np.concatenate([self.raw(at_entry), values])
             self.memory["names"] = self._levels(values, frame.table)
             self.memory["category"] = True
         else:
@@ -115,10 +135,22 @@ class Factor:
         """Each row's position among the levels."""
         codes, found = pd.factorize(self.raw(frame))
         if unseen := [level for level in map(label, found) if level not in self.names]:
+            if frame.table.time_name in self.expression.variables:
+                raise ModelError(
+                    f"{self.code} has no level for {first_few(unseen, 3)}. {self.for_all_times()}"
+                )
             raise unseen_levels(self.code, unseen, self.names)
         if (codes < 0).any():
             raise self.undefined(frame, codes < 0)
         return np.array([self.names.index(label(value)) for value in found], int)[codes]
+
+    def for_all_times(self) -> str:
+        """The remedy for a category of the time itself."""
+        time = ast.unparse(self.expression.tree) if variable_name(self.expression.tree) else "time"
+        return (
+            "Its levels are the times of the visits, and it has no value between them. For a free "
+            f"shape write ns({time}, df=3), or for steps I({time} >= 1) + I({time} >= 2)."
+        )
 
     def matrix(self, frame: Frame) -> np.ndarray:
         """Its columns, shaped (rows, names); a category has one indicator per level."""
@@ -126,12 +158,15 @@ class Factor:
             return self.codes(frame)[:, None] == np.arange(len(self.names))
         return self.raw(frame).reshape(len(frame), len(self.names))
 
-    def undefined(self, frame: Frame, rows: np.ndarray) -> DataError:
+    def undefined(self, frame: Frame, rows: np.ndarray, remedy: str = "") -> DataError:
+        if not remedy and self.expression.variables == [frame.table.time_name]:
+            remedy = f"Shift the time, as in log({frame.table.time_name} + 1)."
         when = "" if frame.time is None else f" (first at time {frame.time[rows][0]:.6g})"
         return DataError(
             f"The term {self.code!r} is not a finite number for id "
             f"{frame.table.ids(frame.case[rows])}{when}: a logarithm needs values above 0, and a "
-            "division a divisor other than 0. Correct the values or change the term."
+            "division a divisor other than 0. "
+            + (remedy or "Correct the values or change the term.")
         )
 
     def breaks(self, table: Table, end: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -141,6 +176,9 @@ class Factor:
             case, time, values = records(table, name)
             changed = (values[1:] != values[:-1]) & (np.diff(case) == 0)
             found.append((case[1:][changed], time[1:][changed]))
+            if name in self.expression.before:
+                first = (np.diff(case, prepend=-1) != 0) & np.isfinite(time)
+                found.append((case[first], time[first]))
         # Inner switches come first: an outer one can turn round at theirs, as in abs(time - 3) < 1.
         for switch in reversed([*self.expression.switches()]) if self.timed else ():
             if table.time_name in map(variable_name, ast.walk(switch)):

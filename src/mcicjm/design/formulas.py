@@ -17,6 +17,7 @@ from patsy.parse_formula import parse_formula
 from mcicjm.design.factors import Factor
 from mcicjm.design.frames import Frame
 from mcicjm.design.links import Link, Reference, read_special
+from mcicjm.design.r_syntax import refuse_r_syntax
 from mcicjm.errors import ModelError, Problems
 
 MOST_COLUMNS = 500
@@ -60,6 +61,7 @@ class Formula:
 
     def __init__(self, text: str, owner: str, *, response: bool = False, hazard: bool = False):
         self.text, self.owner = text, owner
+        refuse_r_syntax(text, owner, hazard)
         try:
             tree = parse_formula(text)
             if _most_terms(tree) > 20 * MOST_COLUMNS:
@@ -106,12 +108,27 @@ class Formula:
         codes = [code for code, f in self.factors.items() if getattr(f, "wrapper", "") == wrapper]
         for code in codes:
             if not allowed or any(code in term and len(term) > 1 for term in self.terms):
-                how = (
-                    "must stand alone, not in an interaction" if allowed else "is not allowed here"
-                )
-                raise ModelError(f"In the formula {self.text!r} of {self.owner!r}, {code} {how}.")
+                how = self._instead(wrapper, code, allowed)
+                raise ModelError(f"In the formula {self.text!r} of {self.owner!r}, {code} {how}")
             self.terms.remove((code,))
         return codes
+
+    def _instead(self, wrapper: str, code: str, allowed: bool) -> str:
+        category = f"C{code.removeprefix(wrapper)}"
+        if not allowed:
+            return "is not allowed here." + f" For a level in each, write {category}." * (
+                wrapper == "strata"
+            )
+        if wrapper != "strata":
+            return "must stand alone, not in an interaction."
+        term = next(term for term in self.terms if code in term and len(term) > 1)
+        other = ":".join(own for own in term if own != code)
+        if all(own.startswith("strata(") for own in term):
+            return f"must stand alone. For a baseline per combination, write {' + '.join(term)}."
+        return (
+            "must stand alone. For an effect that differs between the strata, write "
+            f"{other} + {other}:{category} + {code}."
+        )
 
     def refuse_self_products(self) -> None:
         """Refuse a term times itself, which a formula reads as the term alone.

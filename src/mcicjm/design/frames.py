@@ -13,7 +13,7 @@ import pandas as pd
 from mcicjm.data import Cohort
 from mcicjm.data.ragged import ranks_of as ranks_of
 from mcicjm.data.ragged import starts_of as starts_of
-from mcicjm.errors import DataError, first_few
+from mcicjm.errors import DataError, ModelError, first_few
 
 
 class Kind(NamedTuple):
@@ -104,8 +104,12 @@ class Table:
             self._read[name] = self._conform(name, self.kind(name))
         return self._read[name][self.visit if self.kinds[name].per_visit else self.subject]
 
+    def by_subject(self, name: str) -> np.ndarray:
+        """A column of subjects, even if the fit knows it as one that changes."""
+        return self._conform(name, self.kind(name)._replace(per_visit=False))
+
     def _conform(self, name: str, kind: Kind) -> np.ndarray:
-        table, series = self.cohort.variable(name)
+        table, series = self.cohort.variable(name, kind.per_visit)
         if table == "measurements" and not kind.per_visit:
             raise DataError(
                 f"{name!r} had one value per subject in the fit, but here it is missing at some "
@@ -183,33 +187,58 @@ class Frame:
             )
         return self.table.values(name)[self.slot]
 
-    def step(self, name: str) -> np.ndarray:
-        """The latest recorded value. Look-backs to before a case's first record get that record."""
+    def step(self, name: str, before: Any = None) -> np.ndarray:
+        """The latest recorded value. Earlier times get ``before``, or else the first record."""
         table = self.table
         if name in self.given or not table.kind(name).per_visit:
             return self.get(name)
         case, time, values = records(table, name)
         first = starts_of(case, len(table))
+        when = self.time if self.step_time is None else self.step_time
+        assert when is not None
+        after = np.searchsorted(ordered_key(case, time), ordered_key(self.case, when), "right")
+        if before is not None:
+            before = _as_level(name, before, table.kind(name).levels)
+            return np.where(after > first[self.case], np.r_[values[:0], 0, values][after], before)
         begin = np.append(time, np.inf)[first[:-1]]
         late = (np.diff(first) == 0) | (begin > table.cohort.entry_time[table.subject])
         if late.any():
             raise DataError(
                 f"step({name}) has no value at the start of follow-up for id {table.ids(late)}. "
-                f"Add a row to measurements that gives {name!r} at entry."
+                f"Add a row to measurements that gives {name!r} at entry. Or state in the model "
+                f"what holds until the first record, as in step({name}, before=0): a number, a "
+                "label in quotes, or a column of subjects."
             )
-        when = self.time if self.step_time is None else self.step_time
-        assert when is not None
-        after = np.searchsorted(ordered_key(case, time), ordered_key(self.case, when), "right")
         return values[np.maximum(after - 1, first[self.case])]
 
 
+def _as_level(name: str, before: Any, levels: tuple[str, ...]) -> np.ndarray:
+    """The value of ``before=``, of the same kind as the records that follow it."""
+    before = np.asarray(before)
+    if (before.dtype.kind in "OU") != bool(levels):
+        kind = (
+            "labels, so before= must be one too, in quotes"
+            if levels
+            else "numbers, and before= must too"
+        )
+        raise ModelError(f"{name!r} holds {kind}.")
+    return before.astype(object) if levels else before
+
+
 def records(table: Table, name: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The case, time and value of each slot at which a variable was recorded."""
-    values = table.values(name)
+    """The case, time and value of each record of a variable. One in subjects has always held."""
+    if name in table.cohort.names("subjects") and name not in table.filled:
+        values = table.by_subject(name)[table.subject]
+        case, time = np.arange(len(table)), np.full(len(table), -np.inf)
+    else:
+        values, case, time = (
+            table.values(name),
+            table.visit_case,
+            table.cohort.visit_time[table.visit],
+        )
     known = ~pd.isna(values)
-    case, time = table.visit_case[known], table.cohort.visit_time[table.visit[known]]
-    values = values[known]
-    clash = (np.diff(case) == 0) & (np.diff(time) == 0) & (values[1:] != values[:-1])
+    case, time, values = case[known], time[known], values[known]
+    clash = (np.diff(case) == 0) & (time[1:] == time[:-1]) & (values[1:] != values[:-1])
     if clash.any():
         raise DataError(
             f"step({name}) has two values at one time for id {table.ids(case[1:][clash])}. "

@@ -5,12 +5,13 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from mcicjm.design.expressions import variable_name
 from mcicjm.design.factors import Factor
 from mcicjm.design.formulas import Column, Formula, Part, products
 from mcicjm.design.frames import Frame, Table, ranks_of
@@ -241,11 +242,16 @@ class Nodes:
 
 
 def check_references(
-    formula: Formula, random: Mapping[str, Any], paths: Mapping[str, Sequence[Factor]], hidden: Any
+    formula: Formula,
+    random: Mapping[str, Any],
+    paths: Mapping[str, Sequence[Factor]],
+    hidden: Any,
+    remedy: Callable[[str], str],
 ) -> None:
     """Refuse terms that name nothing, or that need a covariate where it is not known.
 
     ``random`` says whether each marker has random effects, and ``paths`` lists its factors.
+    ``remedy`` says what to do about a covariate.
     """
     problems = Problems()
     for code, factor in formula.factors.items():
@@ -267,9 +273,13 @@ def check_references(
         for name in dict.fromkeys(name for item in needed for name in item.visit_only):
             problems.add(
                 f"{where} the hazard needs {name!r} at all times, but it is known only at visits. "
-                f"If it is set from outside, like a dose, write step({name}) wherever it is used, "
-                "to carry each value forward. If it is measured on the subject, make it a Marker "
-                "and link to that by its name, with value().",
+                + remedy(name),
                 ModelError,
             )
+        for item in needed:
+            if item.wrapper == "C" and item.timed and variable_name(item.expression.tree):
+                problems.add(
+                    f"{where} the hazard needs {item.code} at all times. {item.for_all_times()}",
+                    ModelError,
+                )
     problems.raise_any()

@@ -7,7 +7,7 @@ import dataclasses
 import itertools
 import json
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from mcicjm.data import Cohort
 from mcicjm.data.cohort import require_cohort
 from mcicjm.design import missing
 from mcicjm.design.assembly import covariate_outcome, marker_outcomes, parse_formulas
+from mcicjm.design.between_visits import remedy
 from mcicjm.design.entry import settle_entry
 from mcicjm.design.exams import align, refuse_intervals_as_exact
 from mcicjm.design.exposure import exposure_to
@@ -37,6 +38,7 @@ from mcicjm.design.ranges import (
 from mcicjm.design.rarities import find_rarities
 from mcicjm.design.responses import Response
 from mcicjm.design.spans import learn_clock, learn_read_between
+from mcicjm.design.wild import refuse_wild_values
 from mcicjm.errors import ModelError, Problems
 from mcicjm.spec import (
     Description,
@@ -161,6 +163,7 @@ class Design:
             cohort = cohort.in_unit(self.unit)
         check_time_unit(self, cohort)
         cohort = align(self.model, settle_entry(self, cohort))
+        refuse_wild_values(self, cohort, fitted=False)
         warn_of_other_units(self, cohort)
         return cohort
 
@@ -243,6 +246,8 @@ class Design:
                 if response.is_given(table):
                     observed[name] = response.read(family, table).observed
         with problems.collect():
+            for factor in self.factors():
+                factor.declare_steps(table)
             self._locate([*self._formulas(), *chosen], table.kind)
         for factor in self.factors():
             with problems.collect():
@@ -255,7 +260,9 @@ class Design:
             random = {n: self.random.get(n) is None or self.random[n].terms for n in model.markers}
             for formula in self.event_formulas.values():
                 with problems.collect():
-                    check_references(formula, random, paths, model.hidden)
+                    check_references(
+                        formula, random, paths, model.hidden, partial(remedy, table.cohort)
+                    )
             factors = self.factors() + [f for formula in chosen for f in formula.data_factors()]
             plan = missing.plan_models(table, factors, self.needed(observed), model.missing)
             used = {name for factor in factors for name in factor.covariates}

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.polynomial import legendre
 
+from mcicjm.data.pauses import Pauses
 from mcicjm.design.frames import ordered_key, ranks_of
 from mcicjm.design.links import Breaks
 from mcicjm.errors import ModelError
@@ -90,10 +91,12 @@ def make_panels(
     splits: np.ndarray,
     order: int,
     numbers_per_node: int = 4,
+    pauses: Pauses | None = None,
 ) -> Panels:
     """Cut segments at breaks and to at most ``width``, then halve each case's ``splits`` times.
 
-    Refuses panels on which ``numbers_per_node`` floats a node would not fit in memory.
+    Refuses panels on which ``numbers_per_node`` floats a node would not fit in memory. A piece
+    in one of its case's ``pauses`` shrinks to its start, so that nothing is integrated there.
     """
     segment, lower = np.arange(len(segments.case)), segments.lower
     if breaks and len(segment):
@@ -106,6 +109,8 @@ def make_panels(
         segment, lower = pieces.real.astype(int), pieces.imag
     last = np.diff(segment, append=-1) != 0
     upper = np.where(last, segments.upper[segment], np.roll(lower, -1))
+    if pauses is not None and len(pauses.subject):
+        upper = np.where(pauses.hold(segments.case[segment], (lower + upper) / 2), lower, upper)
     counts = np.maximum(np.ceil((upper - lower) / width - 1e-9), 1)
     counts *= 2.0 ** (splits[segments.case[segment]] * (upper > lower))
     if (size := 8 * numbers_per_node * (order + 1) * counts.sum()) > MOST_BYTES:

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 FEWEST_SUBJECTS = 20
 # How far outside a range is far, in widths of it: for one subject, and at least. For one, that is
 # 5.8 SDs from a normal mean. In between it shrinks as the error of a median does.
-_FAR_FOR_ONE, _FAR = 1.25, 0.1
+FAR_FOR_ONE, _FAR = 1.25, 0.1
 _OTHER_CLOCK = 3.0  # times the fit's span; the nearest two units, weeks and months, differ by 4.3
 _NORMAL_95 = 1.645
 
@@ -58,7 +58,9 @@ def _rounded(values: np.ndarray) -> Range:
     )
 
 
-def _numbers(design: Design, cohort: Cohort) -> Iterator[tuple[str, pd.Series]]:
+def numeric_columns(
+    design: Design, cohort: Cohort, censored: bool = True
+) -> Iterator[tuple[str, pd.Series]]:
     """Each numeric covariate and marker column that the cohort has, indexed by subject."""
     columns = {
         name: None
@@ -73,6 +75,7 @@ def _numbers(design: Design, cohort: Cohort) -> Iterator[tuple[str, pd.Series]]:
             if name in columns:
                 readings, table = cohort.readings(name), "measurements"
                 values = np.where(np.isfinite(readings.upper), readings.upper, readings.lower)
+                values[readings.censored & (not censored)] = np.nan
             else:
                 table, series = cohort.variable(name)
                 values = series.to_numpy()
@@ -90,7 +93,7 @@ def _percentiles(values: pd.Series) -> np.ndarray:
 def learn_ranges(design: Design, cohort: Cohort) -> dict[str, Range]:
     """A repeated variable's also covers the first values, as a new patient may have no more."""
     found = {}
-    for name, values in _numbers(design, cohort):
+    for name, values in numeric_columns(design, cohort):
         if len(first := values.groupby(level=0).first()) >= FEWEST_SUBJECTS:
             both = np.array([_percentiles(own) for own in (values, first)])
             if both[:, 2].max() > both[:, 0].min():
@@ -155,13 +158,13 @@ def _is_imagined(cohort: Cohort) -> bool:
 
 def warn_of_other_units(design: Design, cohort: Cohort) -> None:
     """Warn of each variable whose median over the subjects is far outside the fitted range."""
-    for name, values in _numbers(design, cohort) if design.ranges else ():
+    for name, values in numeric_columns(design, cohort) if design.ranges else ():
         if name not in design.ranges or not len(values):
             continue
         own, by_subject = design.ranges[name], values.groupby(level=0).median()
         # Copies of one patient, as for asking "what if", are no more evidence than one.
         median, count = float(by_subject.median()), by_subject.nunique()
-        if own.excess(median) > max(_FAR_FOR_ONE / count**0.5, _FAR) and not _is_imagined(cohort):
+        if own.excess(median) > max(FAR_FOR_ONE / count**0.5, _FAR) and not _is_imagined(cohort):
             warn(
                 f"{name!r} is {'typically ' * (count > 1)}{median:.3g} here, far outside the "
                 f"fitted data, most of which lay between {own.low:g} and {own.high:g}. "

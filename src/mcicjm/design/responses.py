@@ -131,5 +131,11 @@ class Response:
             high = np.where(censored, np.maximum(*ends), high)
         usable = np.isfinite(low) | np.isfinite(high)
         if (wrong := observed & ~(usable & ((low < high) == censored))).any():
-            raise self.factor.undefined(frame, wrong)
+            remedy = (
+                "If a 0 stands for a reading below the assay's limit, state that limit, as in "
+                f'Cohort(..., limits={{"{limited[0]}": {{"lower": 0.05}}}}). If it stands for no '
+                "reading, make it NaN. If it is a true 0, use another transform, such as sqrt() or "
+                "log1p(), or a family for counts."
+            )
+            raise self.factor.undefined(frame, wrong, remedy * bool((finite[wrong] == 0).any()))
         return Readings(np.where(observed, low, np.nan), np.where(observed, high, np.nan))

@@ -178,4 +178,7 @@ class Events:
         total, self.shares = kernels.ragged_logsumexp(
             histories, graph.data("histories", steps.history_starts)
         )
+        widths = arrays.table.cohort.exact_widths[arrays.table.subject]
+        if not np.isnan(widths).all():  # an exact time has a density, not a chance
+            total -= graph.data("log_widths", np.nan_to_num(np.log(widths)))
         self.terms.append(total)

@@ -89,6 +89,11 @@ def _power_of_two(least: np.ndarray | float) -> np.ndarray:
     return 2 ** np.ceil(np.log2(np.maximum(least, 1)) - 1e-9).astype(int)
 
 
+def least_samples(draws: int, wanted: int | None) -> int:
+    """The samples per draw that every subject with unknowns gets."""
+    return int(_power_of_two(max(LEAST_SAMPLES, wanted or LEAST_IN_ALL / draws)))
+
+
 class SubjectSampler:
     """Adapts each subject's proposal and quadrature, and weighs samples of its unknowns."""
 
@@ -107,8 +112,7 @@ class SubjectSampler:
         self.typical_chol = design.covariance_factor(self.typical)
         has_gaps = any(not item.levels for item in design.incomplete)
         self.sobol = len(design.effects) + 32 * has_gaps
-        wanted = max(LEAST_SAMPLES, samples or LEAST_IN_ALL / len(draws))
-        self.least = int(_power_of_two(wanted)) if self.sobol or question.noisy else 1
+        self.least = least_samples(len(draws), samples) if self.sobol or question.noisy else 1
         self.uneven: list[object] = []
         self.rough: list[object] = []
         self._points: dict[tuple[int, ...], Points] = {}

@@ -22,10 +22,14 @@ class ByDraw:
         shape = (*grid.shape, self._draws)
         self._columns = {name: np.full(shape, np.nan) for name in [*names, "ess"]}
 
-    def add(self, subjects: np.ndarray, part: Samples, **chances: np.ndarray) -> None:
+    def add(
+        self, subjects: np.ndarray, part: Samples, piece: slice = slice(None), **chances: np.ndarray
+    ) -> None:
         """Each of ``chances`` is shaped (times, subjects, draws, samples)."""
         for name, values in chances.items():
-            self._columns[name][subjects] = np.minimum(part.by_draw(values), 1).swapaxes(0, 1)
+            self._columns[name][subjects, piece] = np.minimum(part.by_draw(values), 1).swapaxes(
+                0, 1
+            )
         self._columns["ess"][subjects] = part.ess[:, None]
 
     def expand(self, table: pd.DataFrame) -> pd.DataFrame:

@@ -71,17 +71,20 @@ def undetected_risk(
     cuts = grid * at.scale if times is not None else end[:, None]
     risks, ess = np.full((3, *grid.shape), np.nan), np.full(len(at), np.nan)
     onset, each = np.full(len(at), np.nan), ByDraw(sampling, grid, "risk") if by_draw else None
-    question = Ill(len(subjects), at.design.clock.span) if times is None else Onset(cuts[subjects])
-    for part in sampling.run(at, subjects, question):
-        own, ill = subjects[part.subjects], part.answers[: grid.shape[1]]
-        found = [part.mean(ill), *part.quantiles(ill, sampling.levels)]
-        risks[:, own], ess[own] = np.minimum(found, 1).swapaxes(1, 2), part.ess.sum(axis=1)
-        if each:
-            each.add(own, part, risk=ill)
-        elif times is None:
-            with np.errstate(all="ignore"):
-                share = part.mean(part.answers[1]) / found[0][0]
-            onset[own] = end[own] - share * at.design.clock.span
+    for piece in sampling.pieces(at.design, grid.shape[1], 1):
+        asked = cuts[subjects, piece]
+        question = Ill(len(subjects), at.design.clock.span) if times is None else Onset(asked)
+        for part in sampling.run(at, subjects, question):
+            own, ill = subjects[part.subjects], part.answers[: asked.shape[1]]
+            found = [part.mean(ill), *part.quantiles(ill, sampling.levels)]
+            risks[:, own, piece] = np.minimum(found, 1).swapaxes(1, 2)
+            ess[own] = part.ess.sum(axis=1)
+            if each:
+                each.add(own, part, piece, risk=ill)
+            elif times is None:
+                with np.errstate(all="ignore"):
+                    share = part.mean(part.answers[1]) / found[0][0]
+                onset[own] = end[own] - share * at.design.clock.span
     # Nothing is said of times after the record, and before entry nobody counts as ill.
     risks[:, snap(cuts, end[:, None]) > end[:, None]] = np.nan
     risks[:, cuts < snap(at.known.entry_time[:, None], cuts)] = np.nan

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from numbers import Integral
@@ -17,8 +18,9 @@ from mcicjm.data.cohort import require_cohort
 from mcicjm.data.tables import id_key
 from mcicjm.data.times import DAYS_IN, snap
 from mcicjm.design import Design
-from mcicjm.design.entry import lacks_entry
+from mcicjm.design.entry import lacks_entry, steps_from_entry
 from mcicjm.design.extrapolation import warn_after_follow_up
+from mcicjm.design.missing import MOST_COMPLETIONS
 from mcicjm.design.ranges import check_time_unit
 from mcicjm.errors import DataError, ModelError, first_few
 from mcicjm.fits import design_of
@@ -32,7 +34,7 @@ if TYPE_CHECKING:
     from mcicjm.likelihood.replicas import Question
 
 AT_RISK, ASSUMED, NOT_ENTERED, PAST = "at risk", "assumed at risk", "not entered", "past"
-MOST_ROWS = 20_000_000
+MOST_ROWS, MOST_ANSWERS = 20_000_000, 2_000_000_000
 
 
 @dataclass(frozen=True)
@@ -107,6 +109,11 @@ class Landmarks:
         """The positions of the subjects who are scored."""
         return np.flatnonzero((self.state == AT_RISK) | (self.state == ASSUMED))
 
+    @property
+    def answerable(self) -> np.ndarray:
+        """All positions, but for subjects yet to enter if ``step()`` needs their value at entry."""
+        return np.flatnonzero((self.state != NOT_ENTERED) | (not steps_from_entry(self.design)))
+
     def read(self, option: str, values: Any) -> np.ndarray:
         """Times or dates that hold for everyone, as rising times shaped (subjects, times)."""
         times = _as_times(self.known, self.unit, option, values, shared=True)
@@ -160,8 +167,9 @@ class Landmarks:
         """The nearest days to these subjects' times, if the cohort came from dates."""
         if self.known.origin is None:
             return None
-        days = np.round(times * DAYS_IN[str(self.unit)])
-        return self.known.origin[subjects] + days.astype("timedelta64[D]")
+        days = times * DAYS_IN[str(self.unit)]
+        days = days if _keeps_time_of_day(self.known, self.unit) else np.round(days)
+        return self.known.origin[subjects] + np.round(days * 86_400).astype("timedelta64[s]")
 
     def keys(self, subjects: np.ndarray, times: np.ndarray, **more: Any) -> dict[str, Any]:
         """The leading columns of a table whose rows have these subjects and times."""
@@ -196,6 +204,24 @@ class Sampling:
             pick_draws(idata, draws), levels, None if samples is None else int(samples), seed
         )
 
+    def pieces(self, design: Design, times: int, answers: int) -> list[slice]:
+        """A grid of times in pieces that fit in memory, with so many answers at each time."""
+        from mcicjm.likelihood.importance import ANSWERS, least_samples
+
+        levels = [len(item.levels) for item in design.incomplete if not item.per_visit]
+        completions = min(math.prod(filter(None, levels)), MOST_COMPLETIONS)
+        each = (
+            answers * completions * len(self.draws) * least_samples(len(self.draws), self.samples)
+        )
+        if each * times > MOST_ANSWERS:
+            raise ModelError(
+                f"One subject's samples would come to {each * times * 8 / 1e9:.0f} GB, and at most "
+                f"{MOST_ANSWERS * 8 / 1e9:.0f} are worked through. Ask for fewer times, or lower "
+                "draws= or samples=."
+            )
+        size = max(ANSWERS // each, 8)
+        return [slice(first, first + size) for first in range(0, times, size)]
+
     def run(
         self, at: Landmarks, subjects: np.ndarray, question: Question, stagger: bool = False
     ) -> Iterator[Samples]:
@@ -220,6 +246,11 @@ def check_rows(rows: int) -> None:
         )
 
 
+def _keeps_time_of_day(cohort: Cohort, unit: str | None) -> bool:
+    origin = np.asarray(cohort.origin)
+    return unit == "hours" or bool((origin != origin.astype("datetime64[D]")).any())
+
+
 def _as_numbers(option: str, values: Any) -> np.ndarray:
     try:
         array = np.atleast_1d(np.asarray(values))
@@ -242,7 +273,11 @@ def _as_times(cohort: Cohort, unit: str | None, option: str, values: Any, shared
         return _as_numbers(option, listed)
     if cohort.origin is None:
         raise DataError(f"{option} can be dates only for a cohort made by Cohort.from_dates.")
-    days = pd.DatetimeIndex(listed).tz_localize(None).normalize().to_numpy()
+    moments = pd.DatetimeIndex(listed)
+    if _keeps_time_of_day(cohort, unit):
+        days = (moments.tz_convert(None) if moments.tz else moments).to_numpy()
+    else:
+        days = moments.tz_localize(None).normalize().to_numpy()
     origin = cohort.origin[:, None] if shared else cohort.origin
     if pd.isna(days).any() or not (shared or len(days) in (1, len(cohort))):
         raise DataError(f"{option} must have one date, or one for each subject, and no gaps.")

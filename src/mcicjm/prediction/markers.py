@@ -85,17 +85,41 @@ def predict_marker(
     stepped = {name for m in markers for f in design.marker_factors(m) for name in f.paths}
     at.warn_of_steps(sorted(stepped), grid * at.scale, np.arange(len(at)))
 
+    result = np.full((len(_COLUMNS), len(at), len(markers), grid.shape[1]), np.nan)
+    ess, subjects = np.full(len(at), np.nan), at.answerable
+    for piece in sampling.pieces(design, grid.shape[1], len(markers)) if len(subjects) else ():
+        ahead = grid[subjects, piece] * at.scale
+        found = _forecast(at, subjects, sampling, markers, ahead, given, scale)
+        result[:, subjects, :, piece], ess[subjects] = found
+    subject, which, time = np.indices(result.shape[1:]).reshape(3, -1)
+    columns = at.keys(subject, grid[subject, time], marker=pd.Index(markers)[which])
+    columns |= dict(zip(_COLUMNS, result.reshape(len(_COLUMNS), -1), strict=True))
+    rest = {"landmark": at.time, "state": at.state, "ess": ess}
+    return pd.DataFrame(columns | {name: values[subject] for name, values in rest.items()})
+
+
+def _forecast(
+    at: Landmarks,
+    subjects: np.ndarray,
+    sampling: Sampling,
+    markers: list[str],
+    times: np.ndarray,
+    given: dict[str, Any],
+    scale: Scale,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The table's values, shaped (columns, subjects, markers, times), and each subject's ESS."""
     from mcicjm.likelihood.trajectories import Trajectories, visits_frame
 
-    frame = visits_frame(design.table(at.known), grid * at.scale, given)
+    design = at.design
+    frame = visits_frame(design.table(at.known.take(subjects)), times, given)
     undone = {
         n: column
         for n in markers
         if scale == "original" and (column := original_column(design, at.known, n))
     }
-    result = np.empty((len(_COLUMNS), len(at), len(markers), grid.shape[1]))
-    ess, everyone = np.empty(len(at)), np.arange(len(at))
-    for part in sampling.run(at, everyone, Trajectories(markers, grid * at.scale, given)):
+    result = np.empty((len(_COLUMNS), len(subjects), len(markers), times.shape[1]))
+    ess = np.empty(len(subjects))
+    for part in sampling.run(at, subjects, Trajectories(markers, times, given)):
         ess[part.subjects] = part.ess.sum(axis=1)
         for k, eta in enumerate(np.split(part.answers, len(markers))):
             family = design.markers[markers[k]].family
@@ -111,12 +135,7 @@ def predict_marker(
         own = result[:, :, markers.index(name)]
         own[:] = [undo(design, name, column, v.ravel(), frame).reshape(v.shape) for v in own]
         own[1:3], own[3:] = np.sort(own[1:3], axis=0), np.sort(own[3:], axis=0)
-
-    subject, which, time = np.indices(result.shape[1:]).reshape(3, -1)
-    columns = at.keys(subject, grid[subject, time], marker=pd.Index(markers)[which])
-    columns |= dict(zip(_COLUMNS, result.reshape(len(_COLUMNS), -1), strict=True))
-    rest = {"landmark": at.time, "state": at.state, "ess": ess}
-    return pd.DataFrame(columns | {name: values[subject] for name, values in rest.items()})
+    return result, ess
 
 
 def visit_covariates(design: Design, markers: Sequence[str]) -> list[str]:

@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 from mcicjm.data import Cohort
 from mcicjm.data.additions import with_entry
 from mcicjm.data.cohort import require_cohort
+from mcicjm.data.tables import as_pandas
 from mcicjm.data.times import snap
 from mcicjm.design import Design
 from mcicjm.design.entry import assume_entry
@@ -117,11 +118,12 @@ def cumulative_incidence(
         at = Landmarks.of(idata, cohort, start)
         grid, everyone = at.grid(times, None, past=True), np.arange(len(at))
         check_size(grid.shape[1] * len(profiles) * len(design.hazards), len(sampling.draws))
-        question, columns = risk_question(at, grid, everyone, kind, exams, exam)
-        own = _setting(design, sampling, is_set.index[is_set])
-        parts = own.run(at, everyone, question, stagger=True)
-        total = sum(part.by_draw(at_times(question, part, columns)).sum(axis=2) for part in parts)
-        curves.append(np.minimum(total / len(at), 1))
+        own, totals = _setting(design, sampling, is_set.index[is_set]), []
+        for piece in own.pieces(design, grid.shape[1], len(design.hazards) + 1):
+            question, columns = risk_question(at, grid[:, piece], everyone, kind, exams, exam)
+            parts = own.run(at, everyone, question, stagger=True)
+            totals.append(sum(p.by_draw(at_times(question, p, columns)).sum(axis=2) for p in parts))
+        curves.append(np.minimum(np.concatenate(totals, axis=1) / len(at), 1))
     keys, tables = profile_keys(profiles, grid[0]), []
     for name in design.hazards:
         values = np.vstack([curve[question.events.index(name)] for curve in curves]).T
@@ -172,7 +174,7 @@ def _setting(design: Design, sampling: Sampling, names: Collection[str]) -> Samp
 def _stated(profile: Any, profiles: pd.DataFrame) -> pd.DataFrame:
     """Which covariates each profile states."""
     listed = profile if isinstance(profile, list | tuple) else [profile] * len(profiles)
-    rows = [[row is not None and name in row for name in profiles] for row in listed]
+    rows = [[row is not None and name in as_pandas(row) for name in profiles] for row in listed]
     return pd.DataFrame(rows, profiles.index, profiles.columns, dtype=bool)
 
 
@@ -190,13 +192,13 @@ def _at_entry(design: Design, cohort: Cohort, profile: pd.Series, start: float) 
         elif name in only_at_visits or name not in used:
             subjects[name] = typical
         else:
-            table, values = cohort.variable(name)
+            table, values = cohort.variable(name, design.kinds[name].per_visit)
             if table == "measurements":
                 early = cohort.visit_time <= cohort.entry_time[cohort.visit_subject]
                 values = values[early].groupby(cohort.visit_subject[early]).last()
             subjects[name] = values
     readings = [name for response in design.responses.values() for name in response.variables]
     blank = {name: np.nan for name in readings if name not in subjects}
-    roles: dict[str, Any] = {"id": id, "time": time, "unit": unit}
+    roles: dict[str, Any] = {"id": id, "time": time, "unit": unit, "genuine": cohort.genuine}
     roles |= {"status": "no status"} if "status" in subjects else {}
     return with_entry(Cohort(subjects, subjects[[id, time]].assign(**blank), **roles), start)

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from mcicjm.data import Cohort
 from mcicjm.data.times import snap
+from mcicjm.design import Design
 from mcicjm.errors import ModelError, suggest
 from mcicjm.prediction.exams import exam_accuracy
 from mcicjm.prediction.landmarks import PAST, Landmarks, Sampling, check_rows
@@ -112,11 +113,17 @@ def predict_risk(
     sampling = Sampling.of(idata, draws, samples, random_seed, prob)
     at = Landmarks.of(idata, cohort, landmark, steps)
     grid, subjects = at.grid(times, horizons), at.followed
-    question, columns = risk_question(at, grid, subjects, kind, exams, exam)
-    table = RiskTable(at, grid, question.events, sampling, by_draw, kind != "net")
-    for part in sampling.run(at, subjects, question):
-        table.add(subjects[part.subjects], part, at_times(question, part, columns))
+    table = RiskTable(at, grid, forecast_order(at.design), sampling, by_draw, kind != "net")
+    for piece in sampling.pieces(at.design, grid.shape[1], len(at.design.hazards) + 1):
+        question, columns = risk_question(at, grid[:, piece], subjects, kind, exams, exam)
+        for part in sampling.run(at, subjects, question):
+            table.add(subjects[part.subjects], part, at_times(question, part, columns), piece)
     return table.frame(kind, order=list(at.design.hazards))
+
+
+def forecast_order(design: Design) -> list[str]:
+    """The events as a forecast lists them: the hidden one first."""
+    return sorted(design.hazards, key=lambda name: name != design.model.hidden)
 
 
 def risk_question(
@@ -190,7 +197,7 @@ class RiskTable:
         self._columns = {name: np.full(shape, np.nan) for name in names}
         self._ess = np.full((len(at), 1, 1, draws), np.nan)
 
-    def add(self, subjects: np.ndarray, part: Samples, risks: np.ndarray) -> None:
+    def add(self, subjects: np.ndarray, part: Samples, risks: np.ndarray, piece: slice) -> None:
         count = len(self._events)
         means = np.minimum(part.by_draw(risks), 1)
         means = means if self._by_draw else means.mean(axis=-1, keepdims=True)
@@ -199,7 +206,7 @@ class RiskTable:
             bounds = part.quantiles(risks[:count], self._sampling.levels)[..., None]
             found |= {"lower": bounds[0], "upper": bounds[1]}
         for name, column in self._columns.items():
-            column[subjects] = np.moveaxis(found[name], 2, 0)
+            column[subjects, :, piece] = np.moveaxis(found[name], 2, 0)
         self._ess[subjects, 0, 0] = part.ess if self._by_draw else part.ess.sum(axis=1)[:, None]
 
     def frame(self, kind: str, order: Sequence[str]) -> pd.DataFrame:

@@ -42,11 +42,6 @@ def look_ahead(
             f"The fit models the gaps in {first_few(modelled)}, so later values would be evidence "
             'as well as a plan. Use steps="hold", or fit with a copy of the column in step().'
         )
-    # A baseline covariate that is repeated at the visits would have gaps at the later ones.
-    for name, kind in design.kinds.items():
-        if not kind.per_visit and name in known.names("measurements"):
-            table, values = known.variable(name)
-            known = known.with_column(table, name, values)
     return with_later_visits(known, whole, later, names), {}
 
 
@@ -63,7 +58,8 @@ def _first_change(cohort: Cohort, name: str, later: np.ndarray) -> np.ndarray:
     values = cohort.column("measurements", name)
     rows = np.flatnonzero(values.notna())
     subject, codes = cohort.visit_subject[rows], pd.factorize(values)[0][rows]
-    changes = rows[1:][(np.diff(subject) == 0) & (np.diff(codes) != 0) & later[rows[1:]]]
+    differs = (np.diff(subject, prepend=-1) != 0) | (np.diff(codes, prepend=-1) != 0)
+    changes = rows[differs & later[rows]]
     first = np.full(len(cohort), np.inf)
     np.minimum.at(first, cohort.visit_subject[changes], cohort.visit_time[changes])
     return first

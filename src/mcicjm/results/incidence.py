@@ -20,7 +20,7 @@ def at_risk(cohort: Cohort, times: np.ndarray, event: str | None = None) -> np.n
     entry, exit = cohort.entry_time, cohort.exit_time
     end = exit if event is None else cohort.watched_until(event)
     at_once = (entry == entry.min()) | (entry == exit)
-    entry = np.where(at_once, np.nextafter(entry, -np.inf), entry)
+    entry, end = cohort.pauses.at_risk(np.where(at_once, np.nextafter(entry, -np.inf), entry), end)
     return np.searchsorted(np.sort(entry), times) - np.searchsorted(np.sort(end), times)
 
 

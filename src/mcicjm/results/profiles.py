@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from mcicjm.data import CENSORED, Cohort
 from mcicjm.data.additions import with_entry
+from mcicjm.data.tables import as_pandas
 from mcicjm.design import Design
 from mcicjm.design.expressions import variable_name
 from mcicjm.design.factors import Factor
@@ -54,6 +55,7 @@ def typical_values(design: Design) -> dict[str, Any]:
 
 
 def _rows(profile: Profiles) -> tuple[Sequence[Mapping[str, Any]], pd.Index | None]:
+    profile = as_pandas(profile)
     if isinstance(profile, pd.Series):
         profile = profile.to_dict()
     if isinstance(profile, Mapping) and any(map(pd.api.types.is_list_like, profile.values())):
@@ -132,7 +134,7 @@ def profile_cohort(
     readings = [name for response in design.responses.values() for name in response.variables]
     measurements = pd.DataFrame(dict.fromkeys(readings, np.nan) | keys)
     exams = pd.DataFrame({id: ids[:0], time: visits[:0], "positive": np.zeros(0, bool)})
-    roles: dict[str, Any] = {"id": id, "time": time, "unit": design.unit}
+    roles: dict[str, Any] = {"id": id, "time": time, "unit": design.unit, "genuine": True}
     if "status" in subjects:  # as a covariate, so the real status needs another column
         subjects["end status"], roles["status"] = CENSORED, "end status"
     subjects = subjects.assign(**{id: ids, time: visits[-1]})

@@ -128,7 +128,7 @@ class EventTimes:
                 "panels each. Check that the schedules are in the fit's unit of time, or shorten "
                 "censoring=."
             )
-        if any(factor.paths for factor in design.factors()):
+        if any(factor.paths for factor in design.factors()) or len(cohort.pauses.subject):
             panels += len(cohort.visit_time) / len(cohort)
         else:
             cohort = cohort.with_outcome(cohort.entry_time, CENSORED)

@@ -12,7 +12,7 @@ import pandas as pd
 from mcicjm.data import CENSORED, Cohort
 from mcicjm.data.additions import with_entry
 from mcicjm.data.records import Roles
-from mcicjm.data.tables import Table
+from mcicjm.data.tables import Table, as_pandas
 from mcicjm.design import Design
 from mcicjm.design.entry import lacks_entry
 from mcicjm.design.extrapolation import warn_before_follow_up
@@ -50,7 +50,7 @@ class Entrants:
         roles = Roles(
             design.id_name, design.time_name, design.time_name, entry_time, "status", "positive"
         )
-        unit = design.unit
+        unit, subjects = design.unit, as_pandas(subjects)
         if isinstance(subjects, Cohort):
             if entry_time is not None:
                 raise ModelError("A Cohort has its own entry times. Leave out entry_time=.")
@@ -99,7 +99,7 @@ class Entrants:
         return Cohort(
             subjects, visits, exams, id=roles.id, time=roles.time, exit_time=roles.exit,
             entry_time=roles.entry, status=roles.status, result=roles.result, unit=self.unit,
-            duplicates="keep",
+            duplicates="keep", genuine=True,
         )  # fmt: skip
 
 
@@ -120,7 +120,7 @@ def _baseline_table(design: Design, cohort: Cohort) -> pd.DataFrame:
 
 def read_schedule(name: str, schedule: Any, entrants: Entrants) -> pd.DataFrame:
     """A schedule with a row per subject and time, and its subject's position in place of the id."""
-    roles = entrants.roles
+    roles, schedule = entrants.roles, as_pandas(schedule)
     if not isinstance(schedule, pd.DataFrame):
         try:
             times = np.atleast_1d(np.asarray(schedule))

@@ -10,6 +10,7 @@ import xarray as xr
 from numpy.typing import ArrayLike
 
 from mcicjm.data import CENSORED, Cohort
+from mcicjm.design.exams import require_planned_exams
 from mcicjm.design.frames import ranks_of
 from mcicjm.errors import DataError
 from mcicjm.evaluation.scores.later_records import accuracy_of_exams, exam_kinds
@@ -115,6 +116,7 @@ def score_exams(
     design, sampling = design_of(idata), Sampling.of(idata, draws, samples, random_seed)
     require_hidden(design, "score_exams")
     fitted = design.conform(cohort)
+    require_planned_exams(fitted)
     subject, time = fitted.exam_subject, fitted.exam_time
     if not len(time):
         raise DataError("The cohort has no exams to score.")

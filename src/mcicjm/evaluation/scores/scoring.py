@@ -13,6 +13,7 @@ import xarray as xr
 
 from mcicjm.data import Cohort
 from mcicjm.data.endpoints import replay
+from mcicjm.data.rearranging import until_a_pause
 from mcicjm.data.times import snap
 from mcicjm.errors import DataError, ModelError, first_few, suggest
 from mcicjm.evaluation.scores import model_chances
@@ -130,7 +131,8 @@ class Request:
     ) -> tuple[list[_Fold], np.ndarray]:
         """Who is scored from a landmark, and at which times."""
         folds = []
-        for number, (idata, cohort) in enumerate(parts):
+        for number, (idata, whole) in enumerate(parts):
+            cohort = until_a_pause(whole, start)
             at = Landmarks.of(idata, cohort, start)
             ends = at.grid(self.times, self.horizons, past=True)
             if np.ptp(ends, axis=0).any() or not len(ends := ends[0, ends[0] > start]):

@@ -17,7 +17,9 @@ from numpy.typing import ArrayLike
 from scipy import special
 
 from mcicjm.data import Cohort
+from mcicjm.data.rearranging import unquestioned
 from mcicjm.design import Design
+from mcicjm.design.wild import refuse_wild_values
 from mcicjm.errors import ConvergenceWarning, DataError, InputError, ModelError, first_few
 from mcicjm.evaluation.runner import check_fit_options, run_many
 from mcicjm.evaluation.scores.comparison import standard_error
@@ -133,7 +135,9 @@ def _refit(
     for label, own in left_out.items():
         _require_scorable(model, cohort, label, own)
     items = [(label, own, whole_seed(rng)) for label, own in left_out.items()]
-    task = functools.partial(_fit_without, model, cohort)
+    # A value that the whole cohort makes ordinary must not stop the fit of a part.
+    refuse_wild_values(*Design.learn(model, cohort), fitted=True)
+    task = functools.partial(_fit_without, model, unquestioned(cohort))
     counted = "refits" if progress else None
     return run_many(task, items, workers=workers, counted=counted, **fit_options)
 

@@ -14,8 +14,10 @@ import numpy as np
 import pandas as pd
 
 from mcicjm.data import Cohort, Readings
+from mcicjm.data.pauses import NOT_AT_RISK
 from mcicjm.data.rearranging import with_rows, with_watches
 from mcicjm.design import Design
+from mcicjm.design.exams import require_planned_exams
 from mcicjm.design.frames import ranks_of, starts_of
 from mcicjm.log import logger
 from mcicjm.results.profiles import family_columns
@@ -60,6 +62,7 @@ class Replicator:
 
     def __init__(self, design: Design, cohort: Cohort) -> None:
         model, event = design.model, design.hidden_event
+        require_planned_exams(cohort)
         entrants = Entrants.read(design, cohort.assume_watched(), None)
         cohort = cohort.take(entrants.order)
         statuses = np.full(len(cohort), None) if cohort.status is None else cohort.status
@@ -81,7 +84,7 @@ class Replicator:
         self._plan = planned_cohort(design, entrants, plans, columns, cohort.exit_time, horizon)
         self._event_times = EventTimes(design, self._plan, horizon, TOLERANCE)
         self._survivors: Survivors | None = None
-        paths = {name for factor in design.factors() for name in factor.paths}
+        paths = {NOT_AT_RISK, *(name for factor in design.factors() for name in factor.paths)}
         self._paths = paths & set(self._plan.names("measurements"))
 
     def __call__(self, vector: np.ndarray, rng: np.random.Generator) -> Cohort:
@@ -180,6 +183,7 @@ def _visit_plan(design: Design, cohort: Cohort) -> pd.DataFrame | None:
     constant = {name for name, kind in kinds.items() if not kind.per_visit}
     used = {*kinds, *(name for marker in design.markers for name in family_columns(design, marker))}
     used |= {name for response in design.responses.values() for name in response.variables}
+    used.add(NOT_AT_RISK)
     varying = [name for name in cohort.names("measurements") if name in used - constant]
     columns = marker_columns(design, constant | set(cohort.names("subjects")))
     due = {
