@@ -75,6 +75,14 @@ class Problems:
             raise (DataError if of_data else ModelError)(*found) from None
 
 
+def unwritable_cache(cause: Exception) -> OSError:
+    return OSError(
+        f"Compiled code cannot be written to its cache: {str(cause).rstrip('.')}. Make room there, "
+        "or move the cache: set the environment variable "
+        "PYTENSOR_FLAGS=base_compiledir=/a/folder/of/yours, and start Python again."
+    )
+
+
 def first_few(values: Iterable[Any], most: int = 5) -> str:
     """The first distinct values, for a message: ``3, 7, 'a' and 12 more``."""
     distinct = list(dict.fromkeys(values))

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from mcicjm.errors import ModelError
+from mcicjm.runtime import TURN, importing
 from mcicjm.spec import Prior
 
 DRAWS = 40_000
@@ -14,12 +15,13 @@ DRAWS = 40_000
 
 def draw_from(prior: Prior) -> np.ndarray:
     """Enough draws to stand for the distribution. They are the same in every call."""
-    import pymc as pm
-
-    from mcicjm.likelihood.graph import INTERPRETED
+    with importing():
+        from mcicjm.likelihood import INTERPRETED  # isort: skip
+        import pymc as pm
 
     # The name may come from a file.
     kind: Any = getattr(pm, prior.distribution, None)
     if not hasattr(kind, "dist"):
         raise ModelError(f"The prior {prior} is no distribution of PyMC.")
-    return pm.draw(kind.dist(**prior.parameters, size=DRAWS), random_seed=0, mode=INTERPRETED)
+    with TURN:
+        return pm.draw(kind.dist(**prior.parameters, size=DRAWS), random_seed=0, mode=INTERPRETED)

@@ -10,6 +10,7 @@ import xarray as xr
 from mcicjm.design import Design
 from mcicjm.design.parameters import PriorPlan
 from mcicjm.fits.format import design_of, parameter_draws
+from mcicjm.runtime import importing
 
 MOST_R_HAT, LEAST_ESS = 1.01, 400
 _FEWEST_DRAWS = 4
@@ -19,7 +20,9 @@ _MOST_SHARE, _MOST_PULL = 0.25, 0.5
 
 def mixing(draws: np.ndarray, tail: bool = True) -> dict[str, np.ndarray]:
     """Rank-normalised effective sample sizes and R-hat of draws shaped (chains, draws, k)."""
-    from arviz_stats.base import array_stats
+    with importing():
+        import arviz_stats  # noqa: F401  Unlike the next line, it waits for another thread's import.
+        from arviz_stats.base import array_stats
 
     found = dict.fromkeys(["ess_bulk", "ess_tail", "r_hat"], np.full(draws.shape[2], np.nan))
     if draws.shape[1] >= _FEWEST_DRAWS:

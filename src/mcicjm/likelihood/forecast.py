@@ -13,12 +13,10 @@ from functools import cached_property, reduce
 from typing import Any
 
 import numpy as np
-import pytensor.tensor as pt
-from pytensor.tensor import TensorVariable as Tensor
 
 from mcicjm.design.frames import ordered_key
 from mcicjm.design.quadrature import BLOCK, Segments
-from mcicjm.likelihood import kernels
+from mcicjm.likelihood import Tensor, kernels, pt
 from mcicjm.likelihood.events import HazardGraph, transitions
 from mcicjm.likelihood.replicas import Answer, Question, Replicas
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ from mcicjm.design.outcomes import Outcome, Rows
 from mcicjm.design.parameters import ONE, ZERO
 from mcicjm.errors import ModelError
 from mcicjm.likelihood import kernels
+from mcicjm.runtime import TURN
 
 type Store = Callable[[str, np.ndarray], Any]
 
@@ -38,13 +40,14 @@ INTERPRETED = Mode(
 
 def interpret(inputs: Sequence[Any], outputs: Sequence[Any]) -> Callable[..., list[np.ndarray]]:
     """A function that runs a graph step by step on NumPy and the kernels. Nothing is compiled."""
-    function = pytensor.function(
-        list(inputs), list(outputs), mode=INTERPRETED, on_unused_input="ignore", accept_inplace=True
-    )
+    options: Any = {"mode": INTERPRETED, "on_unused_input": "ignore", "accept_inplace": True}
+    with TURN:
+        function = pytensor.function(list(inputs), list(outputs), **options)
+    in_use = threading.Lock()  # all calls share the function's storage
 
     def run(*values: Any) -> list[np.ndarray]:
         # Impossible histories have log(0), and both sides of a switch are evaluated.
-        with np.errstate(all="ignore"):
+        with in_use, np.errstate(all="ignore"):
             return function(*values)
 
     return run

@@ -16,7 +16,7 @@ import numpy as np
 from mcicjm.data import Cohort
 from mcicjm.design import Design, make_arrays
 from mcicjm.errors import ConvergenceWarning, DataError, ModelError, first_few
-from mcicjm.likelihood.evaluator import MOST_SPLITS, QUADRATURE_TOLERANCE
+from mcicjm.likelihood import MOST_SPLITS, QUADRATURE_TOLERANCE
 from mcicjm.likelihood.mixtures import Mixtures
 from mcicjm.likelihood.proposals import (
     Points,

@@ -2,7 +2,8 @@
 
 ``pytensor.function`` takes longer to set up than such a graph takes to run, and checks every
 node's inputs on every call. Here what depends on the data alone is computed once, so the values of
-shared variables must not change afterwards.
+shared variables must not change afterwards. Nor then do the positions that the kernels are given,
+which are checked at the first call, and again if the inputs come in other shapes.
 """
 
 from __future__ import annotations
@@ -43,11 +44,11 @@ _ELEMENTWISE: dict[type, Callable[..., Any]] = {
 }  # fmt: skip
 
 
-def _call(node: Apply) -> Callable[..., Sequence[Any]]:
-    """What gives a node's outputs from its inputs."""
+def _call(node: Apply, again: bool = False) -> Callable[..., Sequence[Any]]:
+    """What gives a node's outputs from its inputs, at the first call or ``again``."""
     op = node.op
     if isinstance(op, Kernel):
-        return op.run
+        return op.run_again if again else op.run
     if isinstance(op, DimShuffle) and not op.drop and not op.is_transpose:
         index = tuple(None if axis == "x" else slice(None) for axis in op.new_order)
         if list(op.shuffle) == sorted(op.shuffle):
@@ -66,12 +67,13 @@ def _call(node: Apply) -> Callable[..., Sequence[Any]]:
 
 
 class Program:
-    """Call it with a value for each input to get the outputs, which must not be written to."""
+    """Call it with floats for each input to get the outputs, which must not be written to."""
 
     def __init__(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         self._values: list[Any] = [None] * len(inputs)
         self._slots = {variable: k for k, variable in enumerate(inputs)}
         self._constants: dict[Any, int] = {}
+        self._checked: list[tuple[int, ...]] | None = None
         steps, seen = [], dict[Any, range]()
         for node in toposort(outputs, blockers=inputs):
             sources = tuple(map(self._slot, node.inputs))
@@ -80,7 +82,8 @@ class Program:
                 seen[node.op, sources] = range(first, first + len(node.outputs))
                 if any(value is None for value in known):
                     self._values += [None] * len(node.outputs)
-                    steps.append((_call(node), sources, slice(first, len(self._values))))
+                    calls = _call(node), _call(node, again=True)
+                    steps.append((calls, sources, slice(first, len(self._values))))
                 else:
                     with np.errstate(all="ignore"):
                         self._values += _call(node)(*known)
@@ -88,9 +91,9 @@ class Program:
         self._outputs = [self._slot(variable) for variable in outputs]
         # Freeing each array after its last use lets the next step reuse memory that is in cache.
         self._steps, needed = list[Any](), set(self._outputs)
-        for call, sources, targets in reversed(steps):
+        for calls, sources, targets in reversed(steps):
             used = {*sources, *range(targets.start, targets.stop)}
-            self._steps.insert(0, (call, sources, targets, used - needed))
+            self._steps.insert(0, (calls, sources, targets, used - needed))
             needed |= used
 
     def _slot(self, variable: Any) -> int:
@@ -105,10 +108,13 @@ class Program:
 
     def __call__(self, *inputs: Any) -> list[np.ndarray]:
         values = [*inputs, *self._values[len(inputs) :]]
+        shapes = [np.shape(value) for value in inputs]
+        again = shapes == self._checked
         # Impossible histories have log(0), and both sides of a switch are evaluated.
         with np.errstate(all="ignore"):
-            for call, sources, targets, spent in self._steps:
-                values[targets] = call(*[values[k] for k in sources])
+            for calls, sources, targets, spent in self._steps:
+                values[targets] = calls[again](*[values[k] for k in sources])
                 for k in spent:
                     values[k] = None
+        self._checked = shapes
         return [values[k] for k in self._outputs]

@@ -9,7 +9,6 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import pytensor.tensor as pt
 
 from mcicjm.design import Arrays, make_arrays
 from mcicjm.design.arrays import shared_panels
@@ -17,7 +16,7 @@ from mcicjm.design.exams import NO_EXAM, Steps, make_steps
 from mcicjm.design.frames import Table, ordered_key, ranks_of, starts_of
 from mcicjm.design.hazards import Hazard, Nodes
 from mcicjm.design.quadrature import Panels, Segments
-from mcicjm.likelihood import kernels
+from mcicjm.likelihood import kernels, pt
 from mcicjm.likelihood.evaluator import Evaluator
 from mcicjm.likelihood.proposals import LOG_ROOT_TWO_PI
 from mcicjm.likelihood.rivals import Rivals, has_rivals

@@ -14,11 +14,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-import pytensor.tensor as pt
 
 from mcicjm.data import Cohort
 from mcicjm.design import Design, make_arrays
-from mcicjm.likelihood import kernels
+from mcicjm.likelihood import kernels, pt
 from mcicjm.likelihood.density import Density
 from mcicjm.likelihood.graph import Graph
 from mcicjm.likelihood.importance import BLOCK, SubjectSampler, nan_as_impossible, run_in_passes

@@ -7,11 +7,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import pytensor.tensor as pt
 
 from mcicjm.design.formulas import products
 from mcicjm.design.frames import Frame, Table
-from mcicjm.likelihood import kernels
+from mcicjm.likelihood import kernels, pt
 from mcicjm.likelihood.density import row_density
 from mcicjm.likelihood.replicas import Answer, Question, Replicas
 

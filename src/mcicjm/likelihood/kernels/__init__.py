@@ -2,9 +2,10 @@
 
 Arrays with one entry per case keep the case on their last axis. Arrays over quadrature nodes
 have shape (blocks, 8). Ragged arrays are flat, with a ``starts`` vector one longer than the
-number of groups.
+number of groups. ``bounds`` says what each kernel needs of its arrays.
 """
 
+from mcicjm.likelihood.kernels import bounds
 from mcicjm.likelihood.kernels.hazards import (
     linear_integral,
     log_integral,
@@ -19,6 +20,7 @@ from mcicjm.likelihood.kernels.whitening import pack_sites, whiten
 
 __all__ = [
     "affine",
+    "bounds",
     "combine",
     "covariance_root",
     "hermite_rules",

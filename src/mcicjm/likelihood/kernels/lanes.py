@@ -2,7 +2,7 @@
 
 Numba vectorises only long simple loops. The loops over one panel's nodes or one subject's visits
 are too short for that, so the kernels say explicitly what runs in parallel. Positions are flat
-offsets into C-ordered arrays, and are not checked.
+offsets into C-ordered arrays, and are checked only under NUMBA_BOUNDSCHECK=1.
 """
 
 from __future__ import annotations
@@ -61,6 +61,18 @@ def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     return builder.bitcast(builder.gep(data, [args[1]]), _VECTOR.as_pointer())
 
 
+def _checked_address(context: Any, builder: Any, signature: Any, args: Any, count: Any) -> Any:
+    """The address of a vector of which ``count`` values are used, or else all."""
+    if context.enable_boundscheck:
+        size = context.make_array(signature.args[0])(context, builder, args[0]).nitems
+        used = width = size.type(WIDTH)
+        if count is not None:
+            used = builder.select(builder.icmp_signed("<", count, width), count, width)
+        for position in (args[1], builder.add(args[1], builder.sub(used, size.type(1)))):
+            cgutils.do_boundscheck(context, builder, position, size)
+    return _address(context, builder, signature, args)
+
+
 def _below(builder: Any, count: Any) -> Any:
     positions = ir.VectorType(count.type, WIDTH)(list(range(WIDTH)))
     return builder.icmp_signed("<", positions, _broadcast(builder, count))
@@ -69,7 +81,7 @@ def _below(builder: Any, count: Any) -> Any:
 @intrinsic
 def load(typing: Any, array: Any, position: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.load(_address(context, builder, signature, args), align=8)
+        return builder.load(_checked_address(context, builder, signature, args, None), align=8)
 
     return lanes(array, types.intp), generate
 
@@ -79,7 +91,7 @@ def load_first(typing: Any, array: Any, position: Any, count: Any) -> Any:
     """Read at most ``count`` values; the other lanes are zero."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        address = _address(context, builder, signature, args)
+        address = _checked_address(context, builder, signature, args, args[2])
         values = [address, _INT(8), _below(builder, args[2]), _VECTOR(None)]
         kind = ir.FunctionType(_VECTOR, [value.type for value in values])
         name = f"llvm.masked.load.v{WIDTH}f64.p0"
@@ -104,7 +116,7 @@ def prefetch(typing: Any, array: Any, position: Any) -> Any:
 @intrinsic
 def store(typing: Any, array: Any, position: Any, value: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        builder.store(args[2], _address(context, builder, signature, args), align=8)
+        builder.store(args[2], _checked_address(context, builder, signature, args, None), align=8)
 
     return types.void(array, types.intp, lanes), generate
 
@@ -114,8 +126,8 @@ def store_first(typing: Any, array: Any, position: Any, value: Any, count: Any) 
     """Write at most ``count`` values."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        address = _address(context, builder, signature, args)
         value, count = args[2:]
+        address = _checked_address(context, builder, signature, args, count)
         # Masked stores are slow on some processors, and only an array's tail needs one.
         with builder.if_else(builder.icmp_signed(">=", count, count.type(WIDTH))) as (whole, tail):
             with whole:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from hashlib import sha256
 from importlib.resources import files
+from types import SimpleNamespace
 from typing import Annotated, Any
 
 import llvmlite.binding
@@ -21,12 +22,18 @@ from pytensor.graph import Apply, Op
 from pytensor.link.numba.cache import CACHED_SRC_FUNCTIONS, compile_numba_function_src
 from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_and_cache_key
 
+from mcicjm.errors import ModelError
+from mcicjm.runtime import interrupts_held
+
 # A kernel's annotations are its signature, for Numba and for PyTensor.
 Vector = Annotated[np.ndarray, "float64", 1]
 Matrix = Annotated[np.ndarray, "float64", 2]
 Stack = Annotated[np.ndarray, "float64", 3]
 Indices = Annotated[np.ndarray, "int64", 1]
 IndexTable = Annotated[np.ndarray, "int64", 2]
+#: A kernel's arrays, as attributes with the names of its parameters.
+type Arguments = SimpleNamespace
+type Check = Callable[[Arguments], None]
 
 helper = numba.njit(
     error_model="numpy", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True
@@ -35,7 +42,12 @@ helper = numba.njit(
 
 def source_hash(*names: str) -> str:
     """A cache key. Numba would notice an edit to a function's own file, but not to its helpers."""
-    return sha256(b"".join((files(__package__) / name).read_bytes() for name in names)).hexdigest()
+    source = b"".join((files(__package__) / name).read_bytes() for name in names)
+    return sha256(source + b"checked" * bool(numba.config.BOUNDSCHECK)).hexdigest()
+
+
+class Mismatch(Exception):
+    """A kernel's arrays do not fit together."""
 
 
 class Kernel(Op):
@@ -51,6 +63,7 @@ class Kernel(Op):
         self.output_kinds = [hint.__metadata__ for hint in typing.get_args(hints.pop("return"))]
         self.input_kinds = [hint.__metadata__ for hint in hints.values()]
         self.input_names = list(hints)
+        self.check: Check | None = None
 
     def __str__(self) -> str:
         return self.name
@@ -75,6 +88,11 @@ class Kernel(Op):
 
         return register
 
+    def requires(self, check: Check) -> Check:
+        """Register what raises a ``Mismatch`` for arrays that the kernel would overrun."""
+        self.check = check
+        return check
+
     @cached_property
     def signature(self) -> Any:
         def arrays(kinds: Sequence[Any], readonly: bool) -> list[Any]:
@@ -88,12 +106,35 @@ class Kernel(Op):
         own = self.function.__module__.rpartition(".")[2] + ".py"
         CACHED_SRC_FUNCTIONS[self.function] = source_hash(own, "op.py", "lanes.py", "elementary.py")
         options = {"cache": True, "error_model": "numpy", "no_cfunc_wrapper": True}
-        return numba.njit(self.signature, **options)(self.function)
+        # Numba imports most of itself when it first compiles or loads a function.
+        with interrupts_held():
+            return numba.njit(self.signature, **options)(self.function)
 
     def run(self, *arrays: Any) -> tuple[np.ndarray, ...]:
-        """Evaluate on NumPy arrays."""
+        """Check NumPy arrays, and evaluate on them."""
+        ordered = self._ordered(arrays)
+        named = dict(zip(self.input_names, ordered, strict=True))
+        try:
+            for (name, array), (_, ndim) in zip(named.items(), self.input_kinds, strict=True):
+                if array.ndim != ndim:
+                    raise Mismatch(f"{name} has {array.ndim} axes, where {ndim} are needed")
+            if self.check:
+                self.check(SimpleNamespace(**named))
+        except Mismatch as mismatch:
+            raise ModelError(
+                f"The arrays of the likelihood do not fit together: in {self}, {mismatch}. Select "
+                "only chains and draws from a fit, leave the data and dimensions of its PyMC model "
+                "as they are, and let a family of your own give one density per reading."
+            ) from None
+        return self.compiled(*ordered)
+
+    def run_again(self, *arrays: Any) -> tuple[np.ndarray, ...]:
+        """Evaluate on arrays with the shapes and positions of some that ``run`` has accepted."""
+        return self.compiled(*self._ordered(arrays))
+
+    def _ordered(self, arrays: Sequence[Any]) -> list[np.ndarray]:
         kinds = zip(arrays, self.input_kinds, strict=True)
-        return self.compiled(*(np.ascontiguousarray(array, dtype) for array, (dtype, _) in kinds))
+        return [np.ascontiguousarray(array, dtype) for array, (dtype, _) in kinds]
 
     def make_node(self, *inputs: Any) -> Apply:
         kinds = zip(inputs, self.input_kinds, strict=True)
@@ -131,7 +172,10 @@ def _find_kernel(module: str, name: str) -> Kernel:
 
 @register_funcify_and_cache_key(Kernel)
 def _call_from_graph(op: Kernel, node: Apply, **_: Any) -> tuple[Any, str]:
-    """Call the kernel through a symbol, so that a new graph does not optimise it all over again."""
+    """Call the kernel through a symbol, so that a new graph does not optimise it all over again.
+
+    Nothing is checked here. Whoever compiles a graph must first have run it on the same data.
+    """
     signature = op.signature
     result = op.compiled.overloads[signature.args]
     symbol = f"mcicjm_{op.name}"

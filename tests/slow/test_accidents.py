@@ -1,0 +1,42 @@
+"""Accidents that need everything compiled anew, in a cache of their own."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.slow
+TESTS = Path(__file__).parents[1]
+FIT = """
+import warnings, numpy as np, small_study
+warnings.simplefilter("ignore")
+cohort = small_study.simulate(np.random.default_rng(0))
+fit = small_study.MODELS["right"].fit(cohort, draws=50, random_seed=1, progress=False)
+print(float(fit.posterior.death_coef.mean()))
+"""
+
+
+def run(cache, *arguments, **settings):
+    path = os.pathsep.join([str(TESTS), *sys.path])
+    settings |= {"PYTENSOR_FLAGS": f"base_compiledir={cache}", "PYTHONPATH": path}
+    command = [sys.executable, *arguments]
+    done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_what_the_checks_accept_stays_inside_its_arrays(tmp_path):
+    script = TESTS / "likelihood" / "kernel_calls.py"
+    accepted, refused, overrun = map(int, run(tmp_path, script, NUMBA_BOUNDSCHECK="1").split())
+    print(f"{accepted} spoilt calls ran. Of {refused} that were refused, {overrun} would overrun.")
+    assert min(accepted, overrun) > 1000
+
+
+def test_a_fit_rebuilds_a_truncated_cache(tmp_path):
+    first = run(tmp_path, "-c", FIT)
+    for suffix in ("nbc", "nbi"):
+        for file in (tmp_path / "numba").glob(f"*.{suffix}"):
+            os.truncate(file, file.stat().st_size // 2)
+        assert run(tmp_path, "-c", FIT) == first
