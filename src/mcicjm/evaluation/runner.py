@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from numbers import Integral
@@ -13,10 +12,12 @@ from typing import Any
 from mcicjm.errors import DataError, ModelError
 from mcicjm.log import logger
 from mcicjm.model import JointModel
+from mcicjm.runtime import TURN, one_blas_thread
+from mcicjm.spec.base import users_classes
+from mcicjm.spec.user_code import code_digest
 
-# PyTensor and the warning filters are not thread-safe, so a process fits one model at a time.
-_ONE_AT_A_TIME = threading.RLock()
 _PACKAGE = str(Path(__file__).parents[1])
+_CODE_IN_WORKERS: dict[str, str] = {}  # digests of users' classes, by name
 
 
 def run_many[Item, Result](
@@ -69,6 +70,7 @@ def as_finished[Item, Result](
     items, given = list(items), set()
     workers, share = _divide(len(items), workers, fit_options.get("cores"))
     options = {**fit_options, "cores": share, "progress": False}
+    _retire_outdated_workers()
     parallel = joblib.Parallel(
         workers, return_as="generator_unordered", batch_size=1, max_nbytes=None
     )
@@ -86,6 +88,16 @@ def check_fit_options(model: JointModel, fit_options: Mapping[str, Any]) -> None
     # A fit checks its options before it looks at the cohort.
     with contextlib.suppress(DataError):
         model.fit(None, **fit_options)  # type: ignore[arg-type]
+
+
+def _retire_outdated_workers() -> None:
+    """Workers outlive a call, and would keep a class's module as it was when they imported it."""
+    from joblib.externals.loky import get_reusable_executor
+
+    now = {kind.__name__: code_digest(kind) for kind in users_classes()}
+    if any(now[name] != code for name, code in _CODE_IN_WORKERS.items()):
+        get_reusable_executor(reuse=True).shutdown()
+    _CODE_IN_WORKERS.update(now)
 
 
 def _divide(n_items: int, workers: int | None, cores: int | None) -> tuple[int, int]:
@@ -108,10 +120,8 @@ def _divide(n_items: int, workers: int | None, cores: int | None) -> tuple[int, 
 
 
 def _call(task: Callable[..., Any], position: int, item: Any, options: dict[str, Any]) -> Any:
-    from threadpoolctl import threadpool_limits
-
-    # One BLAS thread everywhere also keeps sums, and so draws, the same in and out of workers.
-    with _ONE_AT_A_TIME, threadpool_limits(1), warnings.catch_warnings(record=True) as heard:
+    # The warning filters belong to the process, so it runs one task at a time.
+    with TURN, one_blas_thread(), warnings.catch_warnings(record=True) as heard:
         warnings.simplefilter("always", UserWarning)
         result = task(item, **options)
     return position, result, [(warning.category, str(warning.message)) for warning in heard]

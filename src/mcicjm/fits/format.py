@@ -17,6 +17,7 @@ from mcicjm.design.model import FORMAT_VERSION as FORMAT_VERSION
 from mcicjm.design.parameters import COEFFICIENTS, ONE, Parameter
 from mcicjm.design.ranges import ranges_from_priors
 from mcicjm.errors import ModelError
+from mcicjm.spec.base import users_classes
 
 # Attributes of the posterior, where ArviZ's selections and thinning keep them.
 FORMAT, DESIGN, PRIORS = "mcicjm_format", "mcicjm_design", "mcicjm_priors"
@@ -74,11 +75,11 @@ def design_of(idata: Any) -> Design:
             f"Expected a fit, as returned by JointModel.fit, JointModel.at or load, {found}."
         )
     attrs = idata["posterior"].attrs
-    return _read_design(attrs[DESIGN], attrs.get(PRIORS, "[]"))
+    return _read_design(attrs[DESIGN], attrs.get(PRIORS, "[]"), users_classes())
 
 
 @lru_cache(maxsize=32)
-def _read_design(text: str, priors: str) -> Design:
+def _read_design(text: str, priors: str, classes: object) -> Design:
     design = Design.from_json(text)
     if design.format == 1:
         design.ranges = ranges_from_priors(design, json.loads(priors))

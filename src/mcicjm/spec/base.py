@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from mcicjm.errors import ModelError, suggest
+from mcicjm.spec.user_code import code_digest, is_ours
 
 
 class FrozenDict[K, V](Mapping[K, V]):
@@ -44,17 +45,21 @@ class _Signature:
 
 
 class Spec:
-    """Base of the frozen dataclasses. Defining a subclass registers it for ``load``."""
+    """Base of the frozen dataclasses. Defining a subclass registers it for ``load``.
 
-    _registry: ClassVar[dict[str, type[Spec]]] = {}
+    A fit knows a class only by its name, which stands for the latest class defined under it.
+    """
+
+    _registry: ClassVar[dict[str, list[type[Spec]]]] = {}
+    __made__: ClassVar[bool]
     __dataclass_fields__: ClassVar[dict[str, Any]]
     __signature__ = _Signature()
 
     def __init_subclass__(cls) -> None:
-        taken = Spec._registry.get(cls.__name__)
-        if taken and taken.__module__.startswith("mcicjm."):
+        taken = [_defined(cls.__name__)] if cls.__name__ in Spec._registry else []
+        if any(map(is_ours, taken)):
             raise ModelError(f"The class name {cls.__name__!r} is mcicjm's own: choose another.")
-        Spec._registry[cls.__name__] = cls
+        Spec._registry[cls.__name__] = [*taken, cls]
 
     def __new__(cls, *args: Any, **options: Any) -> Any:
         accepted = inspect.signature(cls.__init__).parameters
@@ -62,6 +67,8 @@ class Spec:
             for name in options.keys() - accepted.keys():
                 valid = list(accepted)[1:]
                 raise ModelError(f"{cls.__name__} has no option {name!r}. {suggest(name, valid)}")
+        if "__made__" not in vars(cls):
+            cls.__made__ = True  # so that even a class with an empty body counts as defined
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
@@ -76,6 +83,17 @@ class Spec:
         if not holds:
             given = getattr(self, option)
             raise ModelError(f"{type(self).__name__}: {option} must be {what}, not {given!r}.")
+
+
+def _defined(name: str) -> type[Spec]:
+    """Each time that a known class is unpickled, an empty namesake is made and then dropped."""
+    earlier, latest = Spec._registry[name][0], Spec._registry[name][-1]
+    return latest if vars(latest).keys() - {"__module__", "__doc__"} else earlier
+
+
+def users_classes() -> tuple[type, ...]:
+    """What the names of users' classes now stand for, for the key of any cache of fits."""
+    return tuple(kind for kind in map(_defined, list(Spec._registry)) if not is_ours(kind))
 
 
 def is_number(value: Any) -> bool:
@@ -93,15 +111,27 @@ def _freeze(value: Any) -> Any:
 
 
 def to_plain(value: Any) -> Any:
-    """Nested lists and dicts that JSON holds exactly."""
+    """Nested lists and dicts that JSON holds exactly. They differ if a user's code does."""
     if isinstance(value, Spec):
         fields = {f.name: to_plain(getattr(value, f.name)) for f in dataclasses.fields(value)}
-        return {"class": type(value).__name__, "fields": fields}
+        plain = {"class": type(value).__name__, "fields": fields}
+        return plain if is_ours(type(value)) else plain | {"code": _current_code(type(value))}
     if isinstance(value, Mapping):
         return {"items": [[to_plain(key), to_plain(item)] for key, item in value.items()]}
     if isinstance(value, list | tuple | np.ndarray):
         return [to_plain(item) for item in value]
     return value.item() if isinstance(value, np.generic) else value
+
+
+def _current_code(kind: type[Spec]) -> str:
+    """A fit must not be sampled with one class's code, and then be read with another's."""
+    code, latest = code_digest(kind), _defined(kind.__name__)
+    if kind is not latest and code != code_digest(latest):
+        raise ModelError(
+            f"The class {kind.__name__!r} has been defined again, with other code, since this "
+            "model was made. Make the model again, or give the two classes different names."
+        )
+    return code
 
 
 def from_plain(value: Any) -> Any:
@@ -118,4 +148,4 @@ def from_plain(value: Any) -> Any:
             "Import or define it before loading the fit."
         )
     fields = {name: from_plain(item) for name, item in value["fields"].items()}
-    return Spec._registry[value["class"]](**fields)
+    return _defined(value["class"])(**fields)
