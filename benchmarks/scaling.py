@@ -23,12 +23,12 @@ def one_size(n, seed):
     cohort, sample = jm.datasets.simulate_surveillance(n, random_seed=seed).cohort, fitting.run_nuts
     row = {"subjects": n}
 
-    def measuring(density, start, settings):
+    def measuring(density, start, *rest):
         point, repeats, begun = start(0), 10**6 // n, time.process_time()
         for _ in range(repeats):
             density(point)
         row["ms per gradient"] = 1000 * (time.process_time() - begun) / repeats
-        return sample(density, start, settings)
+        return sample(density, start, *rest)
 
     fitting.run_nuts = measuring
     options = {"draws": SIZES[n], "tune": SIZES[n], "chains": 2, "target_accept": 0.9}

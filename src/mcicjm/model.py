@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import html
-import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from numbers import Integral
@@ -25,7 +24,7 @@ from mcicjm.design.wild import refuse_wild_values, warn_of_clocks
 from mcicjm.errors import ModelError, Problems, suggest
 from mcicjm.fits.chosen import fit_at
 from mcicjm.spec import Description
-from mcicjm.spec.base import is_number
+from mcicjm.spec.base import is_number, to_plain
 from mcicjm.spec.seeds import whole_seed
 
 if TYPE_CHECKING:
@@ -90,6 +89,7 @@ class JointModel(Description):
         return f'<table class="tex2jax_ignore mathjax_ignore">{body}</table>'
 
     def _prepare(self, cohort: Cohort) -> tuple[Arrays, PriorPlan]:
+        to_plain(self)  # which refuses a class that has been defined again
         design, cohort = Design.learn(self, cohort)
         arrays, problems = make_arrays(design, cohort), Problems()
         with problems.collect():
@@ -114,9 +114,9 @@ class JointModel(Description):
         """
         arrays, plan = self._prepare(cohort)
 
-        from mcicjm.inference.priors import check_plan
+        from mcicjm.inference import priors
 
-        check_plan(plan, arrays.design)
+        priors.check_plan(plan, arrays.design)
         return prior_frame(plan.rows())
 
     def fit(
@@ -142,7 +142,8 @@ class JointModel(Description):
         draws, tune, chains
             The draws kept per chain, those spent on tuning before them, and the number of chains.
         cores
-            How many chains run at once. By default, as many as there are processors.
+            How many chains run at once. By default, as many as the processors that this process
+            may use.
         random_seed
             The same seed gives the same draws on one machine, whatever ``cores`` is.
         target_accept
@@ -173,7 +174,9 @@ class JointModel(Description):
         SamplingInterrupted
             On Ctrl-C. Its ``idata`` holds the draws so far.
         """
-        cores = (os.cpu_count() or 1) if cores is None else cores
+        import joblib
+
+        cores = joblib.cpu_count() if cores is None else cores
         counts = {"draws": draws, "tune": tune, "chains": chains, "cores": cores}
         for name in unknown:
             valid = [*counts, "random_seed", "target_accept", "progress", "extend"]
@@ -202,10 +205,12 @@ class JointModel(Description):
         )
 
     def build(self, cohort: Cohort) -> pm.Model:
-        """The PyMC model that ``fit`` samples, pre-fitted, for PyMC's own tools.
+        """The posterior that ``fit`` samples, as a new PyMC model, for PyMC's own tools.
 
-        Its deterministics have the names of a fit's posterior, and ``random_effects``. To add to
-        the model and still get a fit that the rest of the library reads, use ``fit(extend=)``.
+        Its deterministics have the names of a fit's posterior, and ``random_effects``. Its free
+        variables are centred and scaled by the pre-fit, so ``pm.sample`` needs no options. Any
+        model that is open is left as it is. To add to the model and still get a fit that the rest
+        of the library reads, use ``fit(extend=)``.
         """
         arrays, plan = self._prepare(cohort)
 

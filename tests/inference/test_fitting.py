@@ -38,7 +38,7 @@ def test_arviz_reads_a_fit(fit):
 
 
 def test_posterior_holds_no_sampler_coordinates_or_data(fit):
-    assert set(fit.children) == {"posterior", "sample_stats", "subject_draws"}
+    assert set(fit.children) == {"posterior", "sample_stats", "subject_draws", "log_prior"}
     assert all(
         name.startswith(("psa_", "progression_", "treatment_", "random_"))
         for name in fit.posterior.data_vars

@@ -1,8 +1,9 @@
 """The PyMC model, its pre-fit and sampling."""
 
-from mcicjm.inference.startup import collector_paused
+from mcicjm.runtime import importing
 
-with collector_paused():
-    from mcicjm.inference import fitting
+with importing():
+    import mcicjm.likelihood  # noqa: F401  It loads PyTensor, which PyMC must not do first.
+    from mcicjm.inference import fitting, prior_fit, priors
 
-__all__ = ["fitting"]
+__all__ = ["fitting", "prior_fit", "priors"]

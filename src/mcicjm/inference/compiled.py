@@ -27,7 +27,9 @@ from pytensor.link.numba.cache import compile_numba_function_src
 from pytensor.link.numba.dispatch.basic import numba_funcify_and_cache_key
 
 from mcicjm.likelihood import interpret
+from mcicjm.likelihood.kernels.op import Kernel
 from mcicjm.likelihood.kernels.vectorised import inline, vectorise
+from mcicjm.likelihood.program import Program
 
 _POINTER = numba.types.CPointer(numba.float64)
 _SIGNATURE = numba.int64(numba.uint64, _POINTER, _POINTER, _POINTER, numba.types.voidptr)
@@ -114,12 +116,23 @@ class LogDensity:
 
         total = model.logp()
         self._data = [v for v in graph_inputs([total]) if isinstance(v, SharedVariable)]
+        self._kernels = [n.outputs[0] for n in toposort([total]) if isinstance(n.op, Kernel)]
+        self._checked: list[Any] | None = None
         self._compiled = _compiled(total, self.values, self._data)
         self.function = self._compiled.function
         self.refresh()
 
+    def _check(self, data: Sequence[np.ndarray]) -> None:
+        """Compiled kernels check nothing, so run them once on any new shapes or positions."""
+        layout = [array.shape if array.dtype.kind == "f" else array for array in data]
+        if self._checked is None or not all(map(np.array_equal, layout, self._checked)):
+            Program(self.values, self._kernels)(*map(np.zeros, self.shapes))
+            self._checked = layout
+
     def refresh(self) -> None:
-        values = self._compiled.derive(*(data.get_value(borrow=True) for data in self._data))
+        data = [np.asarray(variable.get_value(borrow=True)) for variable in self._data]
+        self._check(data)
+        values = self._compiled.derive(*data)
         arrays: list[Any] = [np.asarray(value, order="C") for value in values]
         constant = np.r_[self.centre, np.zeros(len(self.shifts))]
         affine = np.vstack([np.c_[self.rotation.T, self.loadings], constant])
@@ -133,7 +146,8 @@ class LogDensity:
 
     def __call__(self, point: np.ndarray) -> tuple[float, np.ndarray]:
         """The log density and its gradient; minus infinity if either is not finite."""
-        arrays = np.ascontiguousarray(point, float), np.zeros(self.size), np.empty(1)
+        point = np.ascontiguousarray(point, float).reshape(self.size)
+        arrays = point, np.zeros(self.size), np.empty(1)
         pointers = (ctypes.byref(ctypes.c_double.from_buffer(array)) for array in arrays)
         failed = self.function.ctypes(self.size, *pointers, self.table.ctypes.data)
         return (-np.inf if failed else float(arrays[2][0])), arrays[1]

@@ -14,6 +14,7 @@ from pytensor.graph.traversal import ancestors
 
 from mcicjm.fits.format import SUBJECTS, make_fit
 from mcicjm.fits.totals import TOTALS, cohort_totals
+from mcicjm.inference.log_prior import LOG_PRIOR, log_prior
 from mcicjm.inference.nuts import Trace
 from mcicjm.inference.prefit import Prefit
 from mcicjm.inference.subjects import SubjectDraws
@@ -26,9 +27,11 @@ def to_fit(prefit: Prefit, trace: Trace, seed: int) -> xr.DataTree:
     population = density.unpack(trace.population.reshape(chains * draws, -1))
     values = density.values[: len(population)]
     batched = [pt.tensor(shape=(None, *value.type.shape)) for value in values]
-    (parameters,) = posterior.as_values([posterior.parameters])
-    parameters = vectorize_graph(parameters, dict(zip(values, batched, strict=True)))
-    (parameters,) = interpret(batched, [parameters])(*population)
+    outputs = [posterior.parameters, *(item.value for item in posterior.coordinates)]
+    swaps = dict(zip(values, batched, strict=True))
+    parameters, *stated = interpret(batched, vectorize_graph(posterior.as_values(outputs), swaps))(
+        *population
+    )
 
     coords = {"chain": np.arange(chains), "draw": np.arange(draws)}
     statistics = {name: (("chain", "draw"), value) for name, value in trace.statistics.items()}
@@ -42,6 +45,7 @@ def to_fit(prefit: Prefit, trace: Trace, seed: int) -> xr.DataTree:
     (extras if len(trace.kept) == draws else by_subject).update(extras_by_subject)
 
     groups = {"sample_stats": xr.Dataset(statistics, coords)}
+    groups[LOG_PRIOR] = log_prior(posterior, stated, chains).assign_coords(coords)
     groups |= {SUBJECTS: by_subject} if by_subject.data_vars else {}
     design, priors = posterior.arrays.design, posterior.plan.rows()
     idata = make_fit(design, parameters.reshape(chains, draws, -1), groups, priors)

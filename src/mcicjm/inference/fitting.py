@@ -14,22 +14,22 @@ from typing import Any
 import numpy as np
 import pymc as pm
 import xarray as xr
-from threadpoolctl import threadpool_limits
 
 from mcicjm.design import Arrays
 from mcicjm.design.parameters import PriorPlan
 from mcicjm.errors import ConvergenceWarning, DataWarning, ModelError, SamplingInterrupted
 from mcicjm.fits import parameter_draws
 from mcicjm.fits.diagnostics import convergence_problems, held_by_priors
+from mcicjm.inference.built import pymc_model
 from mcicjm.inference.draws import to_fit
 from mcicjm.inference.graph import Posterior
 from mcicjm.inference.nuts import Settings, Trace, run_nuts
 from mcicjm.inference.prefit import Prefit
 from mcicjm.inference.stand_ins import TOLERANCE, entry_terms
-from mcicjm.inference.startup import collector_paused
 from mcicjm.likelihood.evaluator import quadrature_error
 from mcicjm.likelihood.splitting import Split
 from mcicjm.log import logger
+from mcicjm.runtime import TURN, collector_paused, interrupts_held, one_blas_thread
 
 # The acceptance rates to aim for: at first, and after a divergence. Energy errors add up over the
 # coordinates, so a large model takes steps short enough to be safe even at the lower rates.
@@ -81,10 +81,8 @@ def _prepare(
 
 
 def build(arrays: Arrays, plan: PriorPlan) -> pm.Model:
-    with threadpool_limits(1):
-        prefit = _prepare(arrays, plan, None, _Clock(), checked=False)
-    prefit.set_initial_values()
-    return prefit.posterior.model
+    with TURN, one_blas_thread():
+        return pymc_model(_prepare(arrays, plan, None, _Clock(), checked=False))
 
 
 def fit(
@@ -100,13 +98,12 @@ def fit(
         raise ModelError(
             f"These draws would need about {size / 1e9:.0f} GB. Lower draws=, tune= or chains=."
         )
-    # The matrices are small, so BLAS threads would only compete with the chains.
-    with threadpool_limits(1):
-        say(
-            "Preparing the model for %d subjects. A new kind of model compiles once.",
-            arrays.n_subjects,
-        )
-        prefit = _prepare(arrays, plan, extend, clock)
+    say(
+        "Preparing the model for %d subjects. A new kind of model compiles once.", arrays.n_subjects
+    )
+    with one_blas_thread():
+        with TURN:
+            prefit = _prepare(arrays, plan, extend, clock)
         kept = _KEPT_NUMBERS / prefit.density.size
         kept = max(kept if extend else min(kept, _KEPT_DRAWS), 100)
         usual, strict = (
@@ -114,75 +111,117 @@ def fit(
         )
         options["target_accept"] = options["target_accept"] or usual
         settings = Settings(**options, thin=math.ceil(draws / kept))
-        say("Sampling %d chains of %d draws.", settings.chains, settings.draws)
-        trace = _sample(prefit, settings, clock)
-        diverged = int(trace.statistics["diverging"].sum()) if stricter else 0
-        with clock.timing("check"):
-            error = _quadrature_error(prefit, trace)
-        if error > MOST_QUADRATURE_ERROR or diverged:
-            if diverged:
-                say("%d draws diverged, so sampling again with smaller steps.", diverged)
-                settings = dataclasses.replace(settings, target_accept=strict)
-            if error > MOST_QUADRATURE_ERROR:
-                say("The hazard's integrals need more nodes, so sampling again with them.")
-                prefit.refine(_some_points(trace))
-            trace = _sample(prefit, settings, clock)
-            error = _quadrature_error(prefit, trace)
-        with clock.timing("check"):
-            idata = to_fit(prefit, trace, settings.seed)
-            problems = convergence_problems(idata)
-            held = held_by_priors(plan, np.concatenate(parameter_draws(idata)))
-    if error > MOST_QUADRATURE_ERROR:
-        problems.append(
-            f"A subject's log-likelihood may be off by {error:.2g}, because a hazard changes too "
-            "sharply to integrate. Look for terms such as log(time), or for extreme trajectories."
-        )
-    if prefit.unsplit:
-        problems.append(
-            f"The readings of id {prefit.unsplit} conflict, which gives their random effects "
-            "several modes. The chains may miss some, because extend= adds a density that depends "
-            "on random_effects. Check those readings, or fit without that addition."
-        )
-    idata["sample_stats"].attrs |= {
-        "inference_library": "nutpie",
-        "tuning_steps": settings.tune,
-        "target_accept": settings.target_accept,
-        "random_seed": settings.seed,
-        "quadrature_error": error,
-        "seconds": json.dumps(clock),
-        "problems": json.dumps(problems),
-        "held_by_priors": json.dumps(held),
-    }
-    say("Done in %.0f seconds.", sum(clock.values()))
-    if problems:
-        message = "\n- ".join(["This fit should not be trusted yet:", *problems])
-        warnings.warn(message, ConvergenceWarning, stacklevel=3)
-    if held:
-        warnings.warn(
-            f"A default prior, and not only the data, is holding {'; '.join(held)}. Report such a "
-            "term as weakly identified, drop it, or state a prior that you can defend.",
-            DataWarning,
-            stacklevel=3,
-        )
-    return idata
+        runs = _Runs(prefit, settings, clock, say)
+        try:
+            runs.sample_until_sound(strict if stricter else None)
+            return runs.checked()
+        except KeyboardInterrupt:
+            raise runs.interruption() from None
 
 
-def _sample(prefit: Prefit, settings: Settings, clock: _Clock) -> Trace:
-    def start(seed: int) -> np.ndarray:
-        return prefit.draw(np.random.default_rng(seed), spread=1.5)
+class _Runs:
+    """One or two runs of the sampler. Ctrl-C at any point leaves the best draws in ``idata``."""
 
-    with clock.timing("sample"):
-        trace = run_nuts(prefit.density, start, settings)
-    if trace.interrupted:
-        chains, draws, _ = trace.population.shape
-        if not draws:
-            raise SamplingInterrupted("Sampling was stopped while tuning, before any draw.", None)
-        raise SamplingInterrupted(
-            f"Sampling was stopped. {chains} chain(s) of {draws} unchecked draws are in this "
+    def __init__(
+        self, prefit: Prefit, settings: Settings, clock: _Clock, say: Callable[..., None]
+    ) -> None:
+        self.prefit, self.settings, self.clock, self.say = prefit, settings, clock, say
+        self.idata: xr.DataTree | None = None
+        self._faults: list[str] = []  # of those draws, for which they are being drawn again
+        self._error = 0.0
+
+    def sample_until_sound(self, strict: float | None) -> None:
+        """Run again if the integrals were off, or at the target ``strict`` if draws diverged."""
+        self.say("Sampling %d chains of %d draws.", self.settings.chains, self.settings.draws)
+        trace = self._sample()
+        if strict and (diverged := int(trace.statistics["diverging"].sum())):
+            self._faults.append(f"{diverged} draws diverged")
+            self.say("%s, so sampling again with smaller steps.", self._faults[-1])
+            self.settings = dataclasses.replace(self.settings, target_accept=strict)
+        if self._error > MOST_QUADRATURE_ERROR:
+            self._faults.append("The hazard's integrals need more nodes")
+            self.say("%s, so sampling again with them.", self._faults[-1])
+            with TURN:
+                self.prefit.refine(_some_points(trace))
+        if self._faults:
+            self._sample()
+
+    def _sample(self) -> Trace:
+        prefit, settings = self.prefit, self.settings
+
+        def start(seed: int) -> np.ndarray:
+            return prefit.draw(np.random.default_rng(seed), spread=1.5)
+
+        with interrupts_held() as waiting:
+            with self.clock.timing("sample"):
+                trace = run_nuts(prefit.density, start, settings, lambda: bool(waiting))
+            chains, draws, _ = trace.population.shape
+            finished = (chains, draws) == (settings.chains, settings.draws)
+            if finished or (draws and self.idata is None):
+                with TURN, self.clock.timing("check"):
+                    self.idata, self._faults = to_fit(prefit, trace, settings.seed), []
+                self.idata["sample_stats"].attrs |= {
+                    "inference_library": "nutpie",
+                    "tuning_steps": settings.tune,
+                    "target_accept": settings.target_accept,
+                    "random_seed": settings.seed,
+                }
+        with self.clock.timing("check"):
+            self._error = _quadrature_error(prefit, trace)
+        return trace
+
+    def interruption(self) -> SamplingInterrupted:
+        if self.idata is None:
+            return SamplingInterrupted("Sampling was stopped while tuning, before any draw.", None)
+        problems = ["The fit was stopped, and its draws have not been checked."]
+        problems += [f"{fault}, and the run to mend that did not end." for fault in self._faults]
+        self.idata["sample_stats"].attrs["problems"] = json.dumps(problems)
+        sizes = self.idata["posterior"].sizes
+        return SamplingInterrupted(
+            f"{' '.join(problems)} {sizes['chain']} chain(s) of {sizes['draw']} draws are in this "
             "exception's `idata` (in a notebook: sys.last_exc.idata).",
-            to_fit(prefit, trace, settings.seed),
+            self.idata,
         )
-    return trace
+
+    def checked(self) -> xr.DataTree:
+        """The fit, with its problems recorded in it and given as warnings."""
+        idata, prefit, error = self.idata, self.prefit, self._error
+        assert idata is not None
+        with self.clock.timing("check"):
+            problems = convergence_problems(idata)
+            held = held_by_priors(prefit.posterior.plan, np.concatenate(parameter_draws(idata)))
+        if error > MOST_QUADRATURE_ERROR:
+            problems.append(
+                f"A subject's log-likelihood may be off by {error:.2g}, because a hazard changes "
+                "too sharply to integrate. Look for terms such as log(time), or for extreme "
+                "trajectories."
+            )
+        if prefit.unsplit:
+            problems.append(
+                f"The readings of id {prefit.unsplit} conflict, which gives their random effects "
+                "several modes. The chains may miss some, because extend= adds a density that "
+                "depends on random_effects. Check those readings, or fit without that addition."
+            )
+        idata["sample_stats"].attrs |= {
+            "quadrature_error": error,
+            "seconds": json.dumps(self.clock),
+            "problems": json.dumps(problems),
+            "held_by_priors": json.dumps(held),
+        }
+        self.say("Done in %.0f seconds.", sum(self.clock.values()))
+        with TURN:  # Otherwise a study in another thread would record these as its own.
+            if problems:
+                message = "\n- ".join(["This fit should not be trusted yet:", *problems])
+                warnings.warn(message, ConvergenceWarning, stacklevel=4)
+            if held:
+                warnings.warn(
+                    f"A default prior, and not only the data, is holding {'; '.join(held)}. Report "
+                    "such a term as weakly identified, drop it, or state a prior that you can "
+                    "defend.",
+                    DataWarning,
+                    stacklevel=4,
+                )
+        return idata
 
 
 def _some_points(trace: Trace) -> list[np.ndarray]:

@@ -46,7 +46,7 @@ class Posterior:
         self.plain, self.plan, self.split, design = arrays, plan, split, arrays.design
         self.arrays = arrays = split.arrays if split else arrays
         self.local: list[Any] = []
-        with pm.Model() as self.model:
+        with pm.Model(model=None) as self.model:
             free, self.coordinates = priors.add_parameters(plan, design)
             self.model.add_coord("subject", arrays.table.cohort.ids.to_list())
             self.noise = {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import itertools
 import sys
@@ -22,6 +23,7 @@ from mcicjm.inference.compiled import LogDensity
 from mcicjm.log import logger
 
 LOG_EVERY = 10.0  # seconds between lines of progress, where there is no bar
+_POLL = 0.1  # seconds between looks at whether to stop
 # nutpie's statistics, under ArviZ's names.
 _STATISTICS = {
     "diverging": "diverging", "energy": "energy", "energy_error": "energy_error", "logp": "lp",
@@ -54,7 +56,6 @@ class Trace:
     statistics: dict[str, np.ndarray]
     kept: np.ndarray
     points: list[list[np.ndarray]]
-    interrupted: bool
 
 
 class _Recorder:
@@ -80,7 +81,13 @@ class _Recorder:
         return 0
 
 
-def run_nuts(density: LogDensity, start: Callable[[int], np.ndarray], settings: Settings) -> Trace:
+def run_nuts(
+    density: LogDensity,
+    start: Callable[[int], np.ndarray],
+    settings: Settings,
+    stopped: Callable[[], bool],
+) -> Trace:
+    """Sample until the chains end or ``stopped()`` is true, when the draws so far are returned."""
     recorder, width = _Recorder(settings), density.n_global + 1
     model = CompiledPyMCModel(
         dims={},
@@ -116,13 +123,14 @@ def run_nuts(density: LogDensity, start: Callable[[int], np.ndarray], settings: 
         blocking=False,  # when blocking, nutpie hides Ctrl-C and returns a partial trace
     )
     try:
-        result, interrupted = sampler.wait(), False
-    except KeyboardInterrupt:
-        result, interrupted = sampler.abort(), True
+        result = None
+        while result is None:
+            with contextlib.suppress(TimeoutError):
+                result = sampler.abort() if stopped() else sampler.wait(timeout=_POLL)
     except BaseException:
         sampler.cancel()
         raise
-    return _read(result, recorder, settings, width, interrupted)
+    return _read(result, recorder, settings, width)
 
 
 def _log_progress() -> Callable[[list[Any]], None]:
@@ -140,9 +148,7 @@ def _log_progress() -> Callable[[list[Any]], None]:
     return report
 
 
-def _read(
-    result: Any, recorder: _Recorder, settings: Settings, width: int, interrupted: bool
-) -> Trace:
+def _read(result: Any, recorder: _Recorder, settings: Settings, width: int) -> Trace:
     batches = [
         tuple(map(pyarrow.record_batch, pair))
         for pair in zip(*result.get_arrow_trace(), strict=True)
@@ -164,4 +170,4 @@ def _read(
     }
     kept = np.arange(0, length, settings.thin)
     points = [[recorder.points.pop(int(ticket)) for ticket in chain[kept, -1]] for chain in rows]
-    return Trace(rows[:, :, :-1], statistics, kept, points, interrupted)
+    return Trace(rows[:, :, :-1], statistics, kept, points)

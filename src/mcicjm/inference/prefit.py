@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
-import pymc as pm
 import pytensor.tensor as pt
 from pymc.initial_point import make_initial_point_expression
 
@@ -173,12 +171,3 @@ class Prefit:
             "The density or its gradient is not finite at the starting values, though every "
             "subject's is. Check the priors, and anything added through extend=."
         )
-
-    def set_initial_values(self) -> None:
-        """Make PyMC's own samplers start from the pre-fit."""
-        model: pm.Model = self.posterior.model
-        own: list[Any] = [item.variable for item in self.posterior.coordinates]
-        function = interpret(self.density.values, self.posterior.as_values(own))
-        found = function(*self.density.unpack(np.zeros(self.density.size)))
-        for variable, value in zip(own, found, strict=True):
-            model.set_initval(variable, value)

@@ -20,6 +20,7 @@ from mcicjm.design.parameters import ONE, PriorPlan, Source
 from mcicjm.errors import ModelError, Problems, suggest
 from mcicjm.likelihood import kernels
 from mcicjm.likelihood.graph import INTERPRETED, interpret
+from mcicjm.runtime import TURN
 from mcicjm.spec import Prior
 
 _CHECK_DRAWS = 2000
@@ -30,13 +31,16 @@ class Coordinates:
     """A free variable, where it starts, and hints for the pre-fit.
 
     ``size`` is a plausible change on the sampler's scale. The pre-fit leaves ``held`` elements
-    where they start, because the mode of a hierarchical scale says little.
+    where they start, because the mode of a hierarchical scale says little. If it stands for
+    ``sources``, its ``value`` is on the scale of their priors.
     """
 
     variable: Tensor
     start: np.ndarray
     size: np.ndarray
     held: np.ndarray
+    value: Tensor
+    sources: Sequence[Source] = ()
 
 
 def data(name: str, value: Any) -> Tensor:
@@ -59,6 +63,18 @@ def distribution(prior: Prior) -> Any:
     return known[prior.distribution]
 
 
+def options_of(sources: Sequence[Source]) -> dict[str, np.ndarray]:
+    """The parameters of these sources' priors, which are of one kind, as vectors."""
+    given = [source.unknown.prior.parameters for source in sources]
+    return {key: np.array([own[key] for own in given], float) for key in sorted(given[0])}
+
+
+def draw(variable: Tensor, draws: int, seed: int) -> np.ndarray:
+    """Random values, with nothing compiled."""
+    with TURN:
+        return pm.draw(variable, draws, random_seed=seed, mode=INTERPRETED)
+
+
 @lru_cache(maxsize=256)
 def prior_draws(prior: Prior) -> np.ndarray:
     """Seeded draws, which show a prior's range and that its parameters are valid."""
@@ -75,7 +91,7 @@ def prior_draws(prior: Prior) -> np.ndarray:
         raise ModelError(f"The prior {prior} has no parameter {name!r}. {suggest(name, names)}")
     try:
         variable = kind.dist(**prior.parameters, size=_CHECK_DRAWS)
-        draws = pm.draw(variable, random_seed=0, mode=INTERPRETED)
+        draws = draw(variable, 1, seed=0)
         (density,) = interpret([], [pm.logp(variable, draws)])()
     except (TypeError, ValueError, AssertionError, OverflowError) as error:
         reason = str(error).splitlines()[0]
@@ -156,10 +172,7 @@ def add_parameters(plan: PriorPlan, design: Design) -> tuple[Tensor, list[Coordi
         name = "prior_" + "_".join(kind)
         pm.modelcontext(None).add_coord(f"{name}_of", [": ".join(source.key) for source in sources])
         start, size = np.array([_start_and_size(source, draws) for source in sources]).T
-        options = {
-            key: np.array([s.unknown.prior.parameters[key] for s in sources], float)
-            for key in kind[1:]
-        }
+        options = options_of(sources)
         stored = {key: data(f"{name}_{key}", value) for key, value in options.items()}
         if kind == ("Normal", "mu", "sigma"):
             variable = pm.Normal(name, dims=f"{name}_of")
@@ -178,23 +191,21 @@ def add_parameters(plan: PriorPlan, design: Design) -> tuple[Tensor, list[Coordi
             variable = distribution(sources[0].unknown.prior)(name, **stored, dims=f"{name}_of")
             values.append(variable)
         held = np.array([source.key in smoothing for source in sources])
-        coordinates.append(Coordinates(variable, start, size, held))
+        coordinates.append(Coordinates(variable, start, size, held, values[-1], sources))
     sources = list(itertools.chain(*groups.values()))
     joined, moves = pt.concatenate(values), [source.moves for source in sources]
     if plan.wiggles:
-        wiggles, own = _add_wiggles(plan, joined, [source.key for source in sources])
-        joined = pt.concatenate([joined, wiggles])
+        wiggles = _add_wiggles(plan, joined, [source.key for source in sources])
+        joined = pt.concatenate([joined, wiggles.value])
         moves += [move for item in plan.wiggles for move in item.moves]
-        coordinates.append(own)
+        coordinates.append(wiggles)
     directions = np.zeros((len(moves) + 1, design.n_free))
     for row, move in enumerate([*moves, {ONE: 1.0}]):
         directions[row, list(move)] = list(move.values())
     return kernels.affine(joined, data("directions", directions)), coordinates
 
 
-def _add_wiggles(
-    plan: PriorPlan, sources: Tensor, keys: Sequence[Any]
-) -> tuple[Tensor, Coordinates]:
+def _add_wiggles(plan: PriorPlan, sources: Tensor, keys: Sequence[Any]) -> Coordinates:
     """Wiggles with a Normal(0, smoothing) prior, each divided by roughly its posterior SD.
 
     That is the centred form where the data are strong, and the non-centred where they are weak.
@@ -206,7 +217,7 @@ def _add_wiggles(
     pm.modelcontext(None).add_coord("wiggle", range(len(which)))
     variable = pm.Normal("wiggles", sigma=width, dims="wiggle")
     zeros = np.zeros(len(which))
-    return variable * smoothing / width, Coordinates(variable, zeros, zeros + 1, zeros > 0)
+    return Coordinates(variable, zeros, zeros + 1, zeros > 0, variable * smoothing / width)
 
 
 class Covariance(NamedTuple):
@@ -244,14 +255,19 @@ def add_covariance(plan: PriorPlan, design: Design, free: Tensor) -> Covariance:
     return Covariance(root, pt.concatenate(parts), coordinates)
 
 
-def add_partial_correlations(plan: PriorPlan, design: Design) -> list[Coordinates]:
-    """LKJ within each block: its partial correlations are independent, symmetric betas."""
-    if plan.correlation is None:
-        return []
+def lkj_shapes(plan: PriorPlan, design: Design) -> np.ndarray:
+    """LKJ within each block: its partial correlations are independent betas, of these shapes."""
+    assert plan.correlation is not None
     blocks = [effect.block for effect in design.effects]
     later = np.array([blocks[column + 1 :].count(blocks[column]) for _, column in design.pairs])
-    shape = data("lkj_shape", plan.correlation.parameters["eta"] + (later - 1) / 2)
-    pm.modelcontext(None).add_coord("pair", range(len(later)))
+    return plan.correlation.parameters["eta"] + (later - 1) / 2
+
+
+def add_partial_correlations(plan: PriorPlan, design: Design) -> list[Coordinates]:
+    if plan.correlation is None:
+        return []
+    shape = data("lkj_shape", lkj_shapes(plan, design))
+    pm.modelcontext(None).add_coord("pair", range(len(design.pairs)))
     variable = pm.Beta("partial_correlations", shape, shape, dims="pair")
-    half = np.full(len(later), 0.5)
-    return [Coordinates(variable, half, half / 4, half < 0)]
+    half = np.full(len(design.pairs), 0.5)
+    return [Coordinates(variable, half, half / 4, half < 0, variable)]
