@@ -277,6 +277,16 @@ def test_refused_names_of_tests(subjects, results, test, message):
         Cohort(subjects, results, long=("test", "value"))
 
 
+def test_a_column_that_no_model_uses_may_hold_anything(subjects, results, merged):
+    odd = {"raw": [b"\xb5g", b"a", None, b"a", b"b"], "tags": [[1], [2], [], [3], None]}
+    cohort = Cohort(subjects, results.assign(**odd), long=("test", "value"))
+    assert cohort.readings("psa").observed.sum() == 3
+    odd = merged.assign(raw=b"\xb5g", tags=[[k] for k in range(len(merged))])
+    assert Cohort.from_table(odd, exit_time="end").names("subjects") == ["age", "centre", "raw"]
+    with pytest.raises(DataError, match="from_table"):
+        Cohort(odd)
+
+
 def test_a_repeated_result_is_a_copy(subjects, results):
     twice = pd.concat([results, results[1:2]])
     with pytest.raises(DataError, match='duplicates="drop"'):

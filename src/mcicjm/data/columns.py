@@ -119,14 +119,17 @@ class Column:
         return self._distinct[0] < 0
 
     def codes(self) -> np.ndarray:
-        """A number for each row that is the same where the cells mean the same, and -1 for gaps."""
+        """A number for each row that is the same where the cells mean the same, and -1 for gaps.
+
+        The numbers do not depend on the order of the rows.
+        """
         if self.is_numeric:
-            return pd.factorize(self.numbers(infinite=True))[0]
+            return pd.factorize(self.numbers(infinite=True), sort=True)[0]
         try:
-            meanings = [str(cell) if number(cell) is None else number(cell) for cell in self.cells]
+            texts = [str(cell if number(cell) is None else number(cell)) for cell in self.cells]
         except DataError:  # lists, which a column may hold if no model uses it
-            return pd.factorize(self.values.map(str, na_action="ignore"))[0]
-        return self.spread(pd.factorize(np.array(meanings, object))[0], -1, np.int64)
+            return pd.factorize(self.values.map(repr, na_action="ignore"), sort=True)[0]
+        return self.spread(pd.factorize(np.array(texts, object), sort=True)[0], -1, np.int64)
 
     def spread(self, per_cell: Any, gap: Any, dtype: Any) -> np.ndarray:
         """One value per row, from one value per distinct cell and one for the gaps."""
@@ -268,3 +271,13 @@ def counted(count: int | np.integer, noun: str) -> str:
     """``1 exam``, ``1,200 exams``."""
     plural = noun + ("es" if noun.endswith("s") else "s")
     return f"{count:,} {noun if count == 1 else plural}"
+
+
+def codes_of(frame: pd.DataFrame) -> list[np.ndarray]:
+    """The ``codes`` of each column, by which rows can be compared whatever they hold."""
+    return [Column("", "", values, np.empty(0)).codes() for _, values in frame.items()]
+
+
+def repeats(keys: list[np.ndarray], columns: pd.DataFrame) -> np.ndarray:
+    """The rows that equal an earlier one in the keys and in all these columns."""
+    return pd.DataFrame(dict(enumerate([*keys, *codes_of(columns)]))).duplicated().to_numpy()

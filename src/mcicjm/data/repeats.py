@@ -11,7 +11,7 @@ import re
 import numpy as np
 import pandas as pd
 
-from mcicjm.data.columns import tidy
+from mcicjm.data.columns import repeats
 from mcicjm.data.records import Rows
 
 # What pandas, R, SAS and Stata call a row's number when they write it out.
@@ -23,12 +23,6 @@ _ENOUGH_ROWS = 30
 def tied(subject: np.ndarray, time: np.ndarray) -> np.ndarray:
     """The rows that share their subject and their time with another."""
     return pd.DataFrame({"subject": subject, "time": time}).duplicated(keep=False).to_numpy()
-
-
-def repeats(keys: list[np.ndarray], columns: pd.DataFrame) -> np.ndarray:
-    """The rows that equal an earlier one in the keys and in all these columns."""
-    cells = columns.astype(object).map(lambda cell: str(tidy(cell))).to_numpy().T
-    return pd.DataFrame(dict(enumerate([*keys, *cells]))).duplicated().to_numpy()
 
 
 def find_copies(rows: Rows) -> tuple[np.ndarray, list[str]]:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mcicjm.data.columns import Column, counted, number, tidy
+from mcicjm.data.columns import Column, codes_of, counted, number, repeats, tidy
 from mcicjm.errors import DataError, Problems, first_few, suggest
 
 _SHARED = {
@@ -142,7 +142,7 @@ class Table:
             keys.str.casefold().isin(_TOTALS), "names a row of totals", "Remove that row."
         )
         if (repeated := keys.duplicated(keep=False)).any():
-            distinct = ~self.frame[repeated].astype(str).duplicated().to_numpy()
+            distinct = ~repeats([], self.frame[repeated])
             are_copies = keys[repeated][distinct].is_unique
             raise self.id.error(repeated, "repeats an id", _COPIES if are_copies else _OTHER_SHAPES)
         return keys
@@ -265,14 +265,6 @@ def row_order(keys: list[np.ndarray], others: pd.DataFrame) -> np.ndarray:
         tied = np.append(same, False) | np.append(False, same)
         rows = order[tied]
         by_name = sorted(range(others.shape[1]), key=lambda i: str(others.columns[i]))
-        contents = [_sortable(others.iloc[rows, i]) for i in by_name]
+        contents = [np.where(x < 0, len(rows), x) for x in codes_of(others.iloc[rows, by_name])]
         order[tied] = rows[np.lexsort(([key[rows] for key in keys] + contents)[::-1])]
     return order
-
-
-def _sortable(values: pd.Series) -> np.ndarray:
-    if values.dtype.kind in "biuf":
-        return values.to_numpy(dtype=float, na_value=np.nan)
-    return pd.factorize(np.array([str(cell) for cell in values.tolist()], dtype=object), sort=True)[
-        0
-    ]

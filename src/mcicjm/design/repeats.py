@@ -9,7 +9,8 @@ import numpy as np
 import pandas as pd
 
 from mcicjm.data import Cohort
-from mcicjm.data.repeats import repeats, tied
+from mcicjm.data.columns import repeats
+from mcicjm.data.repeats import tied
 from mcicjm.design.formulas import Formula
 from mcicjm.errors import Problems, first_few
 from mcicjm.spec import By, Description, HiddenEvent, Marker
