@@ -126,7 +126,8 @@ def _refuse_placeholders(column: Column, days: np.ndarray, numbers: np.ndarray) 
     column.refuse(
         wrong,
         f"has what looks like a placeholder or a slip: {first_few(np.unique(days[wrong]), 3)}",
-        "Correct it, or make it NaT if there is no such date. If it is real, pass "
+        "Correct it, or make it NaT if there is no such date. For an event, NaT says that it did "
+        "not happen, so one on an unknown day needs your best date. If it is real, pass "
         f"genuine={[column.name]}.",
     )
 
