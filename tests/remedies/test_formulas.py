@@ -33,10 +33,10 @@ VISITS = M.assign(log_dose=np.log(M.dose), shifted=M.y + M.dose)
 COHORT = cohort(BY_HAND, VISITS, None, censored="onset")
 
 
-def written(death="x", marker=None, random="time"):
+def written(death="x", marker=None, random=None):
     """A model of death, with a marker only if a formula needs it."""
-    needed = marker or random != "time" or re.search(r"\(y\b", death)
-    markers = {"y": jm.Marker(marker or "log(y) ~ time", random)} if needed else {}
+    needed = marker or random or re.search(r"\(y\b", death)
+    markers = {"y": jm.Marker(marker or "log(y) ~ time", random or "time")} if needed else {}
     return jm.JointModel(markers, {"death": jm.Event(death, FLAT)})
 
 
@@ -62,6 +62,8 @@ def check(**parts):
         ("alk.phos", 'Q("alk.phos")', "w"),
         ("my column", 'Q("my column")', "w"),
         ("Q(w)", 'Q("my column")', "w"),
+        ("as.numeric(x > 1)", "I(x > 1)", "condition"),
+        ("`my column`", 'Q("my column")', "w"),
         ("step(log(dose))", "log(step(dose))", "step(log_dose)"),
         ("dose", "step(dose)", "log(exp(step(dose)))"),
         ("value(y)**2", "square(value(y))", None),
@@ -96,6 +98,14 @@ def test_a_term_that_the_message_prints(bad, advice, right):
         ("death", "x + w + gap", "Leave one out", "x + w", "a + b"),
         ("death", "x + status", "Remove it from the formula", "x", "a"),
         ("death", "change(y)", "change(marker, window, lag=0)", "change(y, 1, lag=0)", "slope(y)"),
+        ("death", "as.factor(female)", "write C(x)", "C(female)", "female"),
+        ("death", "relevel(sex, 'm')", 'C(x, reference="b")', 'C(sex, reference="m")', "female"),
+        ("death", "x + (1 | sex)", "C(sex) for a hazard ratio", "x + C(sex)", "x + I(1 - female)"),
+        ("death", "centre %in% ab", 'I((x == "a") | (x == "b"))',
+         'I((centre == "a") | (centre == "b"))', 'I(centre != "c")'),
+        ("death", "ns(x, df=1, B=c(-9, 9))", "boundary=[", "ns(x, df=1, boundary=[-9, 9])", "x"),
+        ("marker", "y ~ log(time)", "log(time + 1)", "y ~ log(time + 1)", "y ~ log1p(time)"),
+        ("random", "time | id", "random='time'", "time", "1 + time"),
         ("marker", "y + dose ~ 1", "Put arithmetic in I()", "I(y + dose) ~ 1", "shifted ~ 1"),
         ("marker", "y ~ y", "a baseline value a column", "y ~ y0", "y ~ I(y0)"),
         ("marker", "y ~ time + id", "in the random effects", "y ~ time", "y ~ 1 + time"),
@@ -117,6 +127,18 @@ def test_a_step_is_the_hazard_of_the_last_value():
     log_hazard = 0.5 * M.dose.to_numpy().reshape(-1, 4) - 3
     right = log_hazard[:, -1] * (S.status == "death") - np.exp(log_hazard).mean(axis=1) * S.time
     same(scores(idata, new), right)
+
+
+def test_a_step_gets_its_value_at_entry():
+    later, first = M[M.time > 0], M[M.time == 0]
+    subjects = S.assign(first=first.dose.to_numpy())
+    new, right = (cohort(subjects, t, None, censored="onset") for t in (later, M))
+    words = "Add a row to measurements that gives 'dose' at entry…or a column of subjects"
+    refused(words, written("step(dose)").prior_table, new)
+    same(
+        likelihood(written("step(dose, before=first)"), new),
+        likelihood(written("step(dose)"), right),
+    )
 
 
 def test_the_exit_time_in_place_of_the_time_of_a_reading():
