@@ -414,3 +414,20 @@ def test_a_fixed_value_is_changed_in_the_model():
     fallible = jm.JointModel(events={"onset": hidden(sensitivity=0.8)})
     refused("Change it there", fallible.at, values | {("onset", "sensitivity"): 1}, new)
     same(at_rate({"onset": hidden(sensitivity=1)}, new), interval())
+
+
+def test_an_exact_time_among_intervals():
+    ends = pd.DataFrame({"id": [1, 2], "left": [1, 2], "right": [3, 2]})
+    new = jm.Cohort.from_intervals(ends, event="onset")
+    message = refused("exams that never err", at_rate, {"onset": hidden(sensitivity=0.8)}, new)
+    found = at_rate({"onset": hidden(**option(message, "sensitivity="))}, new)
+    same(found, [interval(True, 1, 3), exact(True, 2)])
+
+
+def test_an_exam_that_tells_nothing_gets_a_narrower_prior():
+    def vague(lower):
+        prior = jm.Prior("Uniform", lower=lower, upper=1)
+        return model(exam={"sensitivity": prior, "specificity": 0.9}).prior_table(cohort())
+
+    refused("Raise the values, or narrow the priors", vague, 0.05)
+    assert vague(0.5).loc[("onset", "sensitivity"), "prior"] == "Uniform(lower=0.5, upper=1)"

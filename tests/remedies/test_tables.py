@@ -264,3 +264,9 @@ def test_intervals(words, bad, mended):
     exams = [(time, end == "right") for end, time in mended.items() if time]
     assert list(zip(found.exam_time, found.exam_positive, strict=True)) == exams
     assert list(found.status) == ["onset" if "right" in mended else "censored"]
+
+
+def test_positions_become_a_mask():
+    message = refused("For positions, give", cohort().keeping, visits=[1, 5])
+    mask = run(printed(message, "np.isin"), np=np, positions=[1, 5])
+    same(cohort().keeping(visits=mask), cohort(S, M.iloc[[1, 5]]))
