@@ -281,7 +281,7 @@ def test_a_column_that_no_model_uses_may_hold_anything(subjects, results, merged
     odd = {"raw": [b"\xb5g", b"a", None, b"a", b"b"], "tags": [[1], [2], [], [3], None]}
     cohort = Cohort(subjects, results.assign(**odd), long=("test", "value"))
     assert cohort.readings("psa").observed.sum() == 3
-    odd = merged.assign(raw=b"\xb5g", tags=[[k] for k in range(len(merged))])
+    odd = merged.assign(raw=b"\xb5g", tags=[[k] for k in range(len(merged) - 1)] + [None])
     assert Cohort.from_table(odd, exit_time="end").names("subjects") == ["age", "centre", "raw"]
     with pytest.raises(DataError, match="from_table"):
         Cohort(odd)

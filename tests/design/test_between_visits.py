@@ -159,6 +159,14 @@ def test_bars_and_r_words_in_their_place_pass(study):
     assert len(model(hazard=hazard).prior_table(cohort).loc["death"]) == 5
 
 
+def test_a_number_taken_from_the_response(study):
+    cohort = jm.Cohort(*study)
+    assert "write I(psa - 1)" in refusal(model("psa - 1 ~ time").prior_table, cohort)
+    shifted = cohort.with_column("measurements", "psa", cohort.readings("psa").lower - 1)
+    expected = model("psa ~ time").prior_table(shifted)
+    pd.testing.assert_frame_equal(model("I(psa - 1) ~ time").prior_table(cohort), expected)
+
+
 def test_an_effect_by_stratum(study):
     said = refusal(model, "log(psa) ~ time", "age * strata(sex)")
     formula = said.split("write ")[1].rstrip(".")

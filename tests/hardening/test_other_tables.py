@@ -28,6 +28,18 @@ def with_intervals():
     return subjects.assign(left=subjects["time"] / 3, right=found), visits
 
 
+def merged():
+    subjects, visits, exams = study.tables()
+    return subjects.rename(columns={"time": "end"}).merge(visits, how="left"), exams
+
+
+def in_episodes():
+    subjects, visits, exams = study.tables()
+    early = subjects.assign(start=0.0, time=subjects["time"] / 2, status="censored", dose=0.0)
+    late = subjects.assign(start=subjects["time"] / 2, dose=1.0)
+    return pd.concat([early, late], ignore_index=True), visits, exams
+
+
 def simulated(subjects, visits):
     return jm.simulate(fitted()[0], subjects, visits=visits, exams=[1], random_seed=0).cohort
 
@@ -43,6 +55,8 @@ MAKERS = {
         with_intervals,
         functools.partial(jm.Cohort.from_intervals, event="progression"),
     ),
+    "Cohort.from_table": (merged, functools.partial(jm.Cohort.from_table, exit_time="end")),
+    "Cohort.from_episodes": (in_episodes, functools.partial(jm.Cohort.from_episodes, stop="time")),
     "simulate": (lambda: study.tables()[:2], simulated),
 }
 OF_PROFILES = {
@@ -114,8 +128,14 @@ SPOILT = {
 }
 
 
-@pytest.mark.parametrize("maker", MAKERS)
-@pytest.mark.parametrize("trouble", SPOILT)
+# Their first tables have several rows for a subject. tests/data/test_shapes.py spoils those.
+OF_ROWS = ["Cohort.from_table", "Cohort.from_episodes"]
+
+
+@pytest.mark.parametrize(
+    ("maker", "trouble"),
+    [(m, t) for m in MAKERS for t in SPOILT if not (m in OF_ROWS and t == "an id twice")],
+)
 def test_spoilt_tables_are_refused(maker, trouble):
     (tables, make), (spoil, message) = MAKERS[maker], SPOILT[trouble]
     subjects, visits, *exams = tables()
@@ -123,7 +143,7 @@ def test_spoilt_tables_are_refused(maker, trouble):
         make(*spoil(subjects, visits), *exams)
 
 
-@pytest.mark.parametrize("maker", [name for name in MAKERS if name != "simulate"])
+@pytest.mark.parametrize("maker", [name for name in MAKERS if name not in ("simulate", *OF_ROWS)])
 def test_rows_after_the_end_are_refused_or_counted(maker):
     tables, make = MAKERS[maker]
     subjects, visits, *exams = tables()

@@ -48,6 +48,18 @@ def test_a_dose_in_subjects_needs_no_visit(stepped):
         np.testing.assert_allclose(risks, expected)
 
 
+def test_a_patient_with_no_visit_needs_no_column_of_visits():
+    cohort = jm.Cohort(SUBJECTS, VISITS.assign(fasting=[0, 1, 1, 1, 0, 0]))
+    events = {"death": jm.Event("random(y)", jm.Exponential())}
+    model = jm.JointModel({"y": jm.Marker("y ~ time + fasting")}, events)
+    values = {key: value for key, value in VALUES.items() if key[1] != "value(y)"}
+    fit = model.at(values | {("y", "fasting"): 2, ("death", "random(y)"): 0}, cohort)
+    table = jm.predict_marker(
+        fit, jm.Cohort(pd.DataFrame({"id": [9]})), 0, [1], visit={"fasting": 1}
+    )
+    assert table["value"].item() == pytest.approx(2.1, abs=0.01)
+
+
 def test_a_subject_who_has_yet_to_enter(stepped):
     visits = pd.DataFrame(
         {"id": [1, 1, 2, 2], "time": [0, 3, 2, 3.0], "y": 0.5, "dose": [0, 0, 0, 1]}

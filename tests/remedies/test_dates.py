@@ -155,24 +155,24 @@ def constant_hazards(*names):
     return jm.JointModel(events={name: jm.Event("1", jm.Exponential()) for name in names})
 
 
-def test_a_status_is_censored_without_the_option_that_from_dates_lacks():
-    found, model = cohort(**REGISTER), constant_hazards("death")
-    message = refused("treat the status as censoring with cohort.", model.prior_table, found)
-    found = run(printed(message, "cohort.with_outcome"), cohort=found)
+def test_a_status_that_the_model_lacks_is_censored():
+    model = constant_hazards("death")
+    message = refused("treat the status as censoring", model.prior_table, cohort(**REGISTER))
+    found = cohort(**REGISTER, **option(message, "censored=["))
     assert outcomes(found) == [(900, "censored"), (200, "censored"), (500, "death")]
     idata = model.at({("death", "log_rate"): np.log(0.001)}, found)
     same(scores(idata, found), [-0.9, -0.2, np.log(0.001) - 0.5])
 
 
-def test_a_register_of_an_event_that_the_model_lacks():
-    whole, model = cohort(**REGISTER), constant_hazards("treatment")
-    refused('add it to the model as Event("1")', model.prior_table, whole)
-    rates = {("treatment", "log_rate"): -6, ("death", "log_rate"): -7}
-    idata = constant_hazards("treatment", "death").at(rates, whole)
+@pytest.mark.parametrize("subjects", [S, S.assign(died=pd.NaT)], ids=["deaths", "none"])
+def test_a_register_of_an_event_that_the_model_lacks(subjects):
+    whole, model = cohort(subjects, **REGISTER), constant_hazards("treatment")
+    message = refused("add an event, or treat the status as censoring", model.prior_table, whole)
     treatment = [0, -6, 0] - np.exp(-6) * np.array([300, 200, 400])
-    death = [0, 0, -7] - np.exp(-7) * np.array([900, 200, 500])
-    same(scores(idata, whole), treatment + death)
+    found = cohort(subjects, **REGISTER, **option(message, "censored=["))
+    same(scores(model.at({("treatment", "log_rate"): -6}, found), found), treatment)
 
-    alive = cohort(S.assign(died=pd.NaT), **REGISTER)
-    refused("If nobody had it, leave it out of events= and closing=", model.prior_table, alive)
-    same(scores(model.at({("treatment", "log_rate"): -6}, cohort()), cohort()), treatment)
+    rates = {("treatment", "log_rate"): -6, ("death", "log_rate"): -7}
+    idata, died = constant_hazards("treatment", "death").at(rates, whole), subjects.died.notna()
+    death = -7 * died - np.exp(-7) * np.where(died, 500, [900, 200, 900])
+    same(scores(idata, whole), treatment + death)

@@ -191,6 +191,7 @@ class Cohort(Contents):
         after_last_seen: Literal["refuse", "keep", "censor"] = "refuse",
         id: str = "id",
         result: str = "positive",
+        censored: str | Iterable[str] = CENSORED,
         after_exit: Literal["refuse", "drop"] = "refuse",
         missing_result: Literal["refuse", "skip"] = "refuse",
         duplicates: Literal["refuse", "drop", "keep"] = "refuse",
@@ -236,7 +237,7 @@ class Cohort(Contents):
             if `last_seen` is a cut-off. At a last visit, that drops every death between visits.
         after_exit : {"refuse", "drop"}
             What to do with rows after `last_seen`.
-        id, result, missing_result, duplicates, limits, long, genuine
+        id, result, censored, missing_result, duplicates, limits, long, genuine
             As for `Cohort`.
         """
         frames = {"subjects": subjects, "measurements": measurements, "exams": exams}
@@ -247,7 +248,7 @@ class Cohort(Contents):
             {} if closing is None else closing,
         )  # fmt: skip
         options = Options(
-            id=id, result=result, unit=unit, after_exit=after_exit,
+            id=id, result=result, censored=censored, unit=unit, after_exit=after_exit,
             missing_result=missing_result, limits=limits, duplicates=duplicates, long=long,
             genuine=genuine,
         )  # fmt: skip

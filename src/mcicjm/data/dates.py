@@ -118,6 +118,8 @@ def _refuse_placeholders(column: Column, days: np.ndarray, numbers: np.ndarray) 
     rest = numbers[~coded & ~np.isnan(numbers)]
     low, high = (rest.min(), rest.max()) if len(rest) else (np.inf, -np.inf)
     wrong = coded & ((numbers < low - _DECADE) | (numbers > high + _DECADE))
+    # With no other dates to go by, these may well be somebody's birthday.
+    wrong &= bool(len(rest)) | ~np.isin(days, np.array(["1960-01-01", "1970-01-01"], "M8[D]"))
     wrong |= (days <= _EARLIEST) | (days >= _LATEST)
     if len(rest):
         wrong |= wild_values(numbers - np.median(rest)) & (

@@ -118,9 +118,9 @@ def _read(frame: Any, start: str, stop: str, options: Options) -> _Episodes:
         rows.table[start].refuse(
             rows.start < before,
             f"is before the {stop!r} of the subject's previous row",
-            "A subject's rows must not overlap. If each row's clock starts again at 0, count from "
-            "one origin. If each is repeated for several causes, keep one row with the cause as "
-            "its status.",
+            "A subject's rows must not overlap. Exact copies go with .drop_duplicates(). If each "
+            "row's clock starts again at 0, count from one origin. If each is repeated for several "
+            "causes, keep one row with the cause as its status.",
         )
     problems.raise_any()
     return rows

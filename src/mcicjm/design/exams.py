@@ -98,24 +98,17 @@ def _statuses(model: Description, cohort: Cohort) -> np.ndarray:
             )
         raise DataError(
             f"The model has no event for the status {first_few(unknown)} in subjects (id {ids}); "
-            f"its events are {first_few(names)}. {_how_to_settle(cohort, unknown)}"
+            f"its events are {first_few(names)}. {_how_to_settle(unknown)}"
         )
     return np.array([known[status.casefold()] for status in found], object)[codes]
 
 
-def _how_to_settle(cohort: Cohort, unknown: list[str]) -> str:
-    """The remedy for events that the model lacks. ``from_dates`` has no option to censor them."""
-    if cohort.origin is None:
-        censor = f"Cohort(..., censored={[CENSORED, *unknown]}), beside any that it lists already"
-    elif {*map(event_key, unknown)}.isdisjoint(map(event_key, cohort.watched_events)):
-        recoded = f"cohort.subjects['status'].replace({unknown}, {CENSORED!r})"
-        censor = f"cohort.with_outcome(cohort.exit_time, {recoded})"
-    else:
-        return (
-            'Spell the two alike, or add it to the model as Event("1"). If nobody had it, leave it '
-            "out of events= and closing=."
-        )
-    return f"Spell the two alike, add an event, or treat the status as censoring with {censor}."
+def _how_to_settle(unknown: list[str]) -> str:
+    """The remedy for events that the model lacks."""
+    return (
+        "Spell the two alike, add an event, or treat the status as censoring with "
+        f"Cohort(..., censored={[CENSORED, *unknown]}), beside any that it lists already."
+    )
 
 
 def _check_watches(model: Description, cohort: Cohort, problems: Problems) -> None:
@@ -125,7 +118,7 @@ def _check_watches(model: Description, cohort: Cohort, problems: Problems) -> No
         if event_key(name) not in map(event_key, names):
             problems.add(
                 f"subjects[{watch_column(name)!r}] says until when {name!r} was recorded, but the "
-                f"model's events are {first_few(names)}. {_how_to_settle(cohort, [name])}"
+                f"model's events are {first_few(names)}. {_how_to_settle([name])}"
             )
     for name, event in model.events.items():
         early = cohort.watched_until(name) < cohort.exit_time

@@ -130,13 +130,20 @@ class Formula:
             f"{other} + {other}:{category} + {code}."
         )
 
-    def refuse_self_products(self) -> None:
-        """Refuse a term times itself, which a formula reads as the term alone.
+    def refuse_slips(self) -> None:
+        """Refuse a term times itself, and ``y - 1 ~``: a formula reads each as the term alone.
 
         Only a new fit asks this, so that a saved one keeps the columns that it had.
         """
-        problems = Problems()
-        for code in _self_products(parse_formula(self.text)):
+        problems, tree = Problems(), parse_formula(self.text)
+        if self.response is not None and tree.args[0].args:
+            left = self.text.partition("~")[0].strip()
+            problems.add(
+                f"In the formula {self.text!r} of {self.owner!r}, the response would be just "
+                f"{self.response.code}. For arithmetic, write I({left}).",
+                ModelError,
+            )
+        for code in _self_products(tree):
             problems.add(
                 f"In the formula {self.text!r} of {self.owner!r}, {code} is multiplied by "
                 f"itself, which a formula reads as just {code}. {_how_to_square(code)}",

@@ -109,6 +109,8 @@ class Table:
         return self._conform(name, self.kind(name)._replace(per_visit=False))
 
     def _conform(self, name: str, kind: Kind) -> np.ndarray:
+        if kind.per_visit and not len(self.cohort.visit_time):
+            return np.zeros(0, object if kind.levels else float)
         table, series = self.cohort.variable(name, kind.per_visit)
         if table == "measurements" and not kind.per_visit:
             raise DataError(

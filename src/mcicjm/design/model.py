@@ -235,7 +235,7 @@ class Design:
             refuse_intervals_as_exact(model, table.cohort)
         for formula in [*self._formulas(), *chosen]:
             with problems.collect():
-                formula.refuse_self_products()
+                formula.refuse_slips()
         families, observed = memory.setdefault("families", {}), {}
         for name, response in self.responses.items():
             with problems.collect():
