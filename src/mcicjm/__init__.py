@@ -13,6 +13,7 @@ from mcicjm.errors import (
     SamplingInterrupted,
 )
 from mcicjm.evaluation.local import check_hazards, recalibrate
+from mcicjm.evaluation.saving import load, save
 from mcicjm.evaluation.scores import (
     CrossValidation,
     accuracy,
@@ -42,7 +43,6 @@ from mcicjm.evaluation.studies import (
     simulation_study,
     sweep_sensitivity,
 )
-from mcicjm.fits import load, save
 from mcicjm.model import JointModel
 from mcicjm.prediction import (
     cumulative_incidence,

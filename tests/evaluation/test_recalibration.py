@@ -146,7 +146,7 @@ def test_a_fit_of_format_1_becomes_a_normal_fit(tmp_path):
     fit = jm.load(Path(__file__).parents[1] / "fits" / "format1.nc")
     cohort, _ = jm.datasets.simulate_surveillance(150, sensitivity=0.6, random_seed=1)
     local = jm.recalibrate(fit, cohort, events="progression", sensitivity=0.6, random_seed=1)
-    jm.save(local, tmp_path / "local.nc", subjects=False)
+    jm.save(local, tmp_path / "local.nc", subjects=False, disclose=True)
     again = jm.load(tmp_path / "local.nc")
     assert again["recalibration"].equals(local["recalibration"])
     assert jm.model_of(again).events["progression"].sensitivity == 0.6

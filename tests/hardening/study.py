@@ -1,6 +1,5 @@
 """A small surveillance study, a model of it, and a fit whose draws are made up."""
 
-import json
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +10,7 @@ import mcicjm as jm
 from mcicjm.design import Design
 from mcicjm.fits import design_of, make_fit, parameter_draws
 from mcicjm.fits.format import EFFECTS, SUBJECTS, id_coordinate
-from mcicjm.fits.totals import TOTALS, cohort_totals
+from mcicjm.fits.totals import cohort_totals
 
 N = 12
 RULE = jm.Threshold("psa", 4.0, dating="first")
@@ -97,9 +96,8 @@ def made_up_fit(cohort, draws=100):
         {EFFECTS: (("chain", "draw", "subject", "effect"), effects)},
         {"chain": [0], "draw": range(draws), "subject": id_coordinate(cohort.ids), "effect": names},
     )
-    fit = make_fit(design, vectors, {SUBJECTS: by_subject})
-    fit["posterior"].attrs[TOTALS] = json.dumps(cohort_totals(*Design.learn(model(), cohort)))
-    return fit
+    totals = cohort_totals(*Design.learn(model(), cohort))
+    return make_fit(design, vectors, {SUBJECTS: by_subject}, totals=totals)
 
 
 def changed(table, column, value, id=3):

@@ -118,7 +118,7 @@ def test_fitted_trajectories_of_a_shortened_posterior_in_parts(monkeypatch):
 
 
 def test_a_fit_without_subjects_says_so(tmp_path):
-    jm.save(handmade.thinned_fit(), tmp_path / "fit.nc", subjects=False)
+    jm.save(handmade.thinned_fit(), tmp_path / "fit.nc", subjects=False, disclose=True)
     fit = jm.load(tmp_path / "fit.nc")
     assert len(jm.mean_trajectory(fit)) == 101
     for call in (jm.random_effects, lambda fit: jm.fitted_trajectories(fit, handmade.cohort())):

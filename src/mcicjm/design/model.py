@@ -24,6 +24,7 @@ from mcicjm.design.factors import Factor
 from mcicjm.design.formulas import Column, Formula
 from mcicjm.design.frames import Clock, Kind, Table
 from mcicjm.design.hazards import Hazard, check_references
+from mcicjm.design.learning_rows import learning_rows
 from mcicjm.design.origins import recentring
 from mcicjm.design.outcomes import Outcome
 from mcicjm.design.parameters import ONE
@@ -182,12 +183,6 @@ class Design:
         """What only a few fitted subjects have. None if it was learnt with exact extremes."""
         return self._memory.get("rare")
 
-    def disclosed(self) -> Design:
-        """The same design, with no note of what is rare in it."""
-        design = Design.from_json(self.to_json())
-        design._memory["rare"] = []
-        return design
-
     def learnt_family(self, marker: str) -> Family:
         return self._memory["families"][marker]
 
@@ -288,31 +283,11 @@ class Design:
         frames = {}
         for (scope, _), factor in self._factors.items():
             with problems.collect():
-                frames[factor] = self._learning_rows(factor, scope, table, observed)
+                frames[factor] = learning_rows(self, factor, scope, table, observed)
                 factor.learn(frames[factor])
         problems.raise_any()
         memory["responses"] = {name: r.factor.memory for name, r in self.responses.items()}
         return find_rarities(self, table, frames, observed)
-
-    def _learning_rows(
-        self, factor: Factor, scope: str, table: Table, observed: dict[str, np.ndarray]
-    ) -> Any:
-        """The rows whose values set a factor's knots, centring and levels."""
-        if factor.per_case:
-            return table.cases()
-        # A gap may be filled with any level, even one seen only where the marker is not.
-        gappy = {item.name for item in self.incomplete if item.levels} & {*factor.visit_only}
-        if scope in observed and observed[scope].any() and not gappy:
-            return table.slots(np.flatnonzero(observed[scope]))
-        if (
-            factor.visit_only
-            or factor.paths
-            or (scope not in self.model.events and len(table.visit))
-        ):
-            return table.slots()
-        cases = np.flatnonzero(table.cohort.status == scope)
-        cases = cases if len(cases) else np.arange(len(table))
-        return table.at(cases, table.cohort.exit_time[cases])
 
     def _share(self, kind: Callable[[str], Kind]) -> None:
         """Add the covariates' formulas, and give equal terms one factor and one memory."""

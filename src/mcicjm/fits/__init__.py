@@ -1,6 +1,5 @@
 """A fit as InferenceData: what it holds, how it is checked and how it is saved. Needs no PyMC."""
 
 from mcicjm.fits.format import design_of, make_fit, parameter_draws
-from mcicjm.fits.storage import load, save
 
-__all__ = ["design_of", "load", "make_fit", "parameter_draws", "save"]
+__all__ = ["design_of", "make_fit", "parameter_draws"]

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import json
 import os
-import uuid
 from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,47 +13,33 @@ import xarray as xr
 
 from mcicjm.design.parameters import prior_frame
 from mcicjm.errors import InputError, ModelError
-from mcicjm.fits.format import FORMAT, FORMAT_VERSION, PRIORS, SUBJECTS, design_of, parameter_draws
+from mcicjm.fits.format import (
+    FORMAT,
+    FORMAT_VERSION,
+    PRIORS,
+    VERSION,
+    groups_of,
+    parameter_draws,
+    posterior_of,
+    stamped,
+)
+from mcicjm.fits.stamps import FIT_ID
 from mcicjm.fits.totals import stored_totals
+from mcicjm.fits.writing import write_whole
 
 
-def save(idata: xr.DataTree, path: str | os.PathLike[str], *, subjects: bool = True) -> None:
-    """Write a fit to one netCDF file. A failed write leaves any earlier file as it was.
+def write_tree(tree: xr.DataTree, path: str | os.PathLike[str]) -> None:
+    # Into memory first, because HDF5 crashes the interpreter if a disk fills while it writes.
+    checksums = {node.path: _checksums(node) for node in tree.subtree}
+    write_whole(path, tree.to_netcdf(engine="h5netcdf", encoding=checksums))
 
-    Parameters
-    ----------
-    idata
-        A fit.
-    path
-        Where to write it.
-    subjects
-        If False, leave out everything indexed by subject (ids, random effects, imputed values),
-        so that the file can be shared. Predictions for new subjects do not need them.
-    """
-    design_of(idata)
-    groups = {node.path: node.to_dataset() for node in idata.subtree}
-    if not subjects:
-        count = groups.pop(f"/{SUBJECTS}", xr.Dataset()).sizes.get("subject")
-        for name, group in groups.items():
-            # A variable from extend= may run over the subjects without saying so.
-            unnamed = [
-                dim for dim, size in group.sizes.items() if "_dim_" in str(dim) and size == count
-            ]
-            groups[name] = group.drop_dims(["subject", *unnamed], errors="ignore")
-        groups = {name: group for name, group in groups.items() if group.data_vars}
-    target = Path(path).expanduser().resolve()
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"There is no folder {str(target.parent)!r} to save the fit in.")
-    temporary = target.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        tree = xr.DataTree.from_dict(groups)
-        checksums = {node.path: _checksums(node) for node in tree.subtree}
-        tree.to_netcdf(temporary, engine="h5netcdf", encoding=checksums)
-        with temporary.open("r+b") as file:
-            os.fsync(file.fileno())
-        temporary.replace(target)
-    finally:
-        temporary.unlink(missing_ok=True)
+
+def whole_fit(idata: xr.DataTree) -> xr.DataTree:
+    """A tree of its own with all that a fit holds. One that could not be loaded is refused."""
+    parameter_draws(idata)
+    groups = {name: node.to_dataset() for name, node in idata.subtree_with_keys}
+    groups = groups if "posterior" in groups else {}
+    return xr.DataTree.from_dict(groups | {"posterior": posterior_of(idata)})
 
 
 def _checksums(group: xr.DataTree) -> dict[Hashable, dict[str, Any]]:
@@ -70,26 +55,33 @@ def _checksums(group: xr.DataTree) -> dict[Hashable, dict[str, Any]]:
     }
 
 
-def load(path: str | os.PathLike[str]) -> xr.DataTree:
-    """Read a fit that ``save`` wrote. Nothing in the file is run as code."""
-    source = Path(path).expanduser()
+def read_tree(source: Path) -> xr.DataTree:
     if not source.is_file():
         raise FileNotFoundError(f"There is no file {str(source)!r}.")
     try:
-        idata = xr.load_datatree(source.resolve(), engine="h5netcdf", phony_dims="sort")
+        return xr.load_datatree(source.resolve(), engine="h5netcdf", phony_dims="sort")
     except (OSError, ValueError, KeyError, RuntimeError) as error:
         raise ModelError(
             f"{str(source)!r} is not a whole netCDF file: it is cut short, damaged or of another "
             f"kind ({error}). Copy or save the fit again."
         ) from None
+
+
+def checked_fit(source: Path, idata: xr.DataTree) -> xr.DataTree:
+    """The fit in a tree that was read from this file."""
     attrs = idata["posterior"].attrs if "posterior" in idata.children else {}
     if FORMAT not in attrs:
         raise ModelError(f"{str(source)!r} holds no mcicjm fit. Open it with xarray or ArviZ.")
-    check_format(source, attrs[FORMAT], FORMAT_VERSION, attrs.get("mcicjm_version"))
+    check_format(source, attrs[FORMAT], FORMAT_VERSION, attrs.get(VERSION))
     with reading(source, "Save the fit again."):
-        parameter_draws(idata)
+        vectors = parameter_draws(idata)
         prior_frame(json.loads(attrs[PRIORS]))
         stored_totals(idata)
+    if FIT_ID not in idata["posterior"].coords:
+        # An older fit. If it was saved with labels that repeat, its draws must stay unmarked.
+        with suppress(ModelError):
+            groups = stamped(groups_of(idata), vectors)
+            idata = xr.DataTree.from_dict({"/": idata.to_dataset(), **groups})
     return idata
 
 

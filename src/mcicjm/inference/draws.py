@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import pymc as pm
 import pytensor.tensor as pt
 import xarray as xr
 from pytensor.graph import vectorize_graph
 from pytensor.graph.traversal import ancestors
 
 from mcicjm.fits.format import SUBJECTS, make_fit
-from mcicjm.fits.totals import TOTALS, cohort_totals
+from mcicjm.fits.totals import cohort_totals
 from mcicjm.inference.log_prior import LOG_PRIOR, log_prior
 from mcicjm.inference.nuts import Trace
 from mcicjm.inference.prefit import Prefit
 from mcicjm.inference.subjects import SubjectDraws
 from mcicjm.likelihood import interpret
+from mcicjm.likelihood.additions import additions_digest
 
 
 def to_fit(prefit: Prefit, trace: Trace, seed: int) -> xr.DataTree:
@@ -48,11 +49,11 @@ def to_fit(prefit: Prefit, trace: Trace, seed: int) -> xr.DataTree:
     groups[LOG_PRIOR] = log_prior(posterior, stated, chains).assign_coords(coords)
     groups |= {SUBJECTS: by_subject} if by_subject.data_vars else {}
     design, priors = posterior.arrays.design, posterior.plan.rows()
-    idata = make_fit(design, parameters.reshape(chains, draws, -1), groups, priors)
+    totals = cohort_totals(design, posterior.arrays.table.cohort)
+    additions = additions_digest(posterior.model, posterior.own_names, pm.logp)
+    vectors = parameters.reshape(chains, draws, -1)
+    idata = make_fit(design, vectors, groups, priors, totals, additions)
     idata["posterior"].dataset = idata["posterior"].to_dataset().assign(extras)
-    idata["posterior"].attrs[TOTALS] = json.dumps(
-        cohort_totals(design, posterior.arrays.table.cohort)
-    )
     return idata
 
 

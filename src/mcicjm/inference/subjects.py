@@ -11,8 +11,8 @@ import xarray as xr
 
 from mcicjm.design.frames import label, ordered_key
 from mcicjm.design.missing import Incomplete, visit_starts
+from mcicjm.fits.fingerprints import FINGERPRINT, fingerprints
 from mcicjm.fits.format import EFFECTS, IMPUTED, id_coordinate
-from mcicjm.fits.totals import FINGERPRINT, fingerprints
 from mcicjm.inference.graph import Posterior
 from mcicjm.likelihood import interpret
 
@@ -83,11 +83,11 @@ class SubjectDraws:
         def by_chain(values: np.ndarray) -> np.ndarray:
             return values.reshape(chains, len(points) // chains, *values.shape[1:])
 
-        result = xr.Dataset()
+        result = xr.Dataset(coords={"subject": ids})
+        result.coords[FINGERPRINT] = ("subject", fingerprints(design, cohort))
         if design.effects:
             result[EFFECTS] = (("chain", "draw", "subject", "effect"), by_chain(effects))
-            result.coords[FINGERPRINT] = ("subject", fingerprints(design, cohort))
-            result.coords.update({"subject": ids, "effect": [e.name for e in design.effects]})
+            result.coords["effect"] = [e.name for e in design.effects]
         for k, (item, (rows, _)) in enumerate(gaps.items()):
             name, dim = f"{IMPUTED}_{k}", f"gap_{k}"
             attrs = {

@@ -9,15 +9,14 @@ import pandas as pd
 import xarray as xr
 
 from mcicjm.data import Cohort
-from mcicjm.data.tables import id_key
 from mcicjm.design import Arrays
 from mcicjm.design.frames import Frame
-from mcicjm.errors import DataError, first_few
-from mcicjm.fits import design_of, parameter_draws
+from mcicjm.errors import DataError, ModelError, first_few
+from mcicjm.fits import design_of
 from mcicjm.fits.format import EFFECTS, IMPUTED
-from mcicjm.fits.totals import FINGERPRINT, fingerprints
-from mcicjm.results.draws import spread_evenly
-from mcicjm.results.subjects import flat, subject_draws
+from mcicjm.fits.totals import id_keys, other_records, positions_in
+from mcicjm.results.draws import pick_draws
+from mcicjm.results.subjects import JointDraws
 
 
 class Fitted(NamedTuple):
@@ -28,67 +27,65 @@ class Fitted(NamedTuple):
     completed: dict[str, np.ndarray]
 
 
-def _keys(ids: np.ndarray | pd.Index) -> pd.Index:
-    return pd.Index([id_key(id) for id in ids.tolist()], dtype=object)
-
-
 class FittedDraws:
     """At most ``draws`` joint draws of the parameters and of what is drawn per subject."""
 
     def __init__(self, idata: xr.DataTree, draws: int | None) -> None:
-        self.design, vectors = design_of(idata), parameter_draws(idata)
-        self._found = xr.Dataset()
+        self.design, self._idata = design_of(idata), idata
         if self.design.effects or self.design.incomplete:
-            self._found = subject_draws(idata)
-            chain, draw = (
-                pd.Index(np.atleast_1d(idata["posterior"][d])).get_indexer(self._found[d].values)
-                for d in ("chain", "draw")
-            )
-            vectors = vectors[chain][:, draw]
-        self._chosen = spread_evenly(vectors.shape[0] * vectors.shape[1], draws)
-        self.vectors = np.concatenate(vectors)[self._chosen]
-        self._ids = _keys(self._found["subject"].values) if self.design.effects else None
+            self._joint = JointDraws(idata, draws)
+            self.vectors = self._joint.vectors
+        else:
+            self.vectors = pick_draws(idata, draws)
+        if self.design.effects:
+            self._effects = self._joint.variable(EFFECTS, "effect", "subject")
+            names, held = [e.name for e in self.design.effects], self._effects.get_index("effect")
+            if not held.is_unique or (order := held.get_indexer(names)).min() < 0:
+                raise ModelError(
+                    f"The fit must hold each of the random effects {first_few(names, 8)} once, but "
+                    f"it holds {first_few(held, 8)}. Use the whole fit."
+                )
+            self._order = order
 
     def positions(self, cohort: Cohort) -> np.ndarray:
-        """Where each of a cohort's subjects stands in the fit."""
-        if self._ids is None:
+        """Where each subject of a conformed cohort stands in the fit. Others are refused."""
+        drawn = self.design.effects or self.design.incomplete
+        if not drawn or "subject" not in self._joint.group.coords:
             return np.arange(len(cohort))
-        positions = self._ids.get_indexer(_keys(cohort.ids))
+        positions = positions_in(self._idata, cohort)
         if (positions < 0).any():
             raise DataError(
                 f"The fit has no subject with id {first_few(cohort.ids[positions < 0])}. Pass the "
                 "cohort that was fitted, or use predict_marker for new subjects."
             )
-        if FINGERPRINT in self._found.coords:
-            stored = self._found[FINGERPRINT].to_numpy()[positions]
-            if (other := np.abs(fingerprints(self.design, cohort) - stored) > 1e-3).any():
-                raise DataError(
-                    f"The record of id {first_few(cohort.ids[other])} is not the one that was "
-                    "fitted. Pass whole subjects of that cohort, or use predict_marker for others."
-                )
+        if (other := other_records(self._idata, cohort)).any():
+            raise DataError(
+                f"The record of id {first_few(cohort.ids[other])} is not the one that was "
+                "fitted. Pass whole subjects of that cohort, or use predict_marker for others."
+            )
         return positions
 
     def _imputed(self, name: str, cohort: Cohort, rows: np.ndarray) -> np.ndarray:
         """The draws for a covariate's gaps, which are at these subjects or visits."""
         k, item = next((k, i) for k, i in enumerate(self.design.incomplete) if i.name == name)
-        owner = _keys(cohort.ids).get_indexer(_keys(self._found[f"gap_{k}_subject"].values))
-        gaps = np.argsort(owner, kind="stable")[(owner < 0).sum() :]
+        found = self._joint.variable(f"{IMPUTED}_{k}", f"gap_{k}")
+        owner = id_keys(cohort.ids).get_indexer(id_keys(np.atleast_1d(found[f"gap_{k}_subject"])))
+        time = np.atleast_1d(found[f"gap_{k}_time"]) if item.per_visit else np.zeros(len(owner))
+        gaps = np.lexsort((time, owner))[(owner < 0).sum() :]
         same = np.array_equal(owner[gaps], cohort.visit_subject[rows] if item.per_visit else rows)
-        if same and item.per_visit:
-            same = np.allclose(self._found[f"gap_{k}_time"].values[gaps], cohort.visit_time[rows])
-        if not same:
+        if not same or (item.per_visit and not np.allclose(time[gaps], cohort.visit_time[rows])):
             raise DataError(
                 f"The gaps in {name!r} are not those that the fit imputed. Pass the cohort that "
                 "was fitted, or whole subjects from it."
             )
-        return flat(self._found[f"{IMPUTED}_{k}"].isel({f"gap_{k}": gaps}))[self._chosen]
+        return self._joint.flat(found.isel({f"gap_{k}": gaps}))
 
     def of(self, arrays: Arrays) -> Fitted:
         table = arrays.table
         effects = np.zeros((len(self.vectors), 0, len(table)))
+        subjects = self.positions(table.cohort)[table.subject]
         if self.design.effects:
-            own = self._found[EFFECTS].isel(subject=self.positions(table.cohort)[table.subject])
-            effects = flat(own.transpose(..., "effect", "subject"))[self._chosen]
+            effects = self._joint.flat(self._effects.isel(subject=subjects))[:, self._order]
         completed = {}
         for gaps in arrays.gaps:
             values = self._imputed(gaps.item.name, table.cohort, gaps.source)

@@ -16,7 +16,7 @@ from mcicjm.design.parameters import COEFFICIENTS, Key, prior_frame
 from mcicjm.errors import ModelError, suggest
 from mcicjm.fits import design_of, parameter_draws
 from mcicjm.fits.diagnostics import mixing
-from mcicjm.fits.format import DESIGN, PRIORS
+from mcicjm.fits.format import DESIGN, PRIORS, attributes_of
 from mcicjm.results.intervals import interval, moments
 from mcicjm.spec.base import is_number
 
@@ -48,7 +48,7 @@ def summary(idata: xr.DataTree, *, prob: float = 0.95, baseline: bool = False) -
     index = pd.MultiIndex.from_tuples(chosen, names=["submodel", "term"])
     table = pd.DataFrame(moments(flat, prob) | mixing(draws), index)
     # So that JointModel.at puts these values on the knots that they belong to.
-    table.attrs[DESIGN] = idata["posterior"].attrs[DESIGN]
+    table.attrs[DESIGN] = attributes_of(idata)[DESIGN]
     return table
 
 
@@ -121,4 +121,4 @@ def prior_table(idata: xr.DataTree) -> pd.DataFrame:
     To see them before fitting, call ``model.prior_table(cohort)``.
     """
     design_of(idata)
-    return prior_frame(json.loads(idata["posterior"].attrs[PRIORS]))
+    return prior_frame(json.loads(attributes_of(idata)[PRIORS]))

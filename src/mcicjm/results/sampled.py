@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,10 @@ from mcicjm.data import Cohort
 from mcicjm.design import Arrays
 from mcicjm.design.frames import Frame
 from mcicjm.design.missing import visit_starts
-from mcicjm.errors import DataError
+from mcicjm.errors import DataError, InputError
 from mcicjm.fits import design_of
 from mcicjm.fits.format import SUBJECTS
-from mcicjm.fits.totals import TOTALS, require_fitted
+from mcicjm.fits.totals import require_fitted, stored_totals
 from mcicjm.results.draws import pick_draws
 from mcicjm.results.fitted import Fitted, FittedDraws
 from mcicjm.spec.seeds import whole_seed
@@ -26,7 +27,7 @@ def was_fitted(idata: xr.DataTree, cohort: Cohort) -> bool:
         require_fitted(idata, cohort)
     except DataError:
         return False
-    return TOTALS in idata["posterior"].attrs or SUBJECTS in idata.children
+    return bool(stored_totals(idata)) or SUBJECTS in idata.children
 
 
 def draws_for(
@@ -34,7 +35,9 @@ def draws_for(
 ) -> FittedDraws | SampledDraws:
     """The fit's own draws if it holds this conformed cohort, and otherwise new ones."""
     if SUBJECTS in idata.children and was_fitted(idata, cohort):
-        return FittedDraws(idata, draws)
+        # A selection from the fit may have left too little of them.
+        with contextlib.suppress(InputError):
+            return FittedDraws(idata, draws)
     return SampledDraws(idata, draws, rng)
 
 

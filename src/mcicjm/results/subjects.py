@@ -8,33 +8,63 @@ import xarray as xr
 
 from mcicjm.design.frames import label
 from mcicjm.errors import ModelError
-from mcicjm.fits import design_of
-from mcicjm.fits.format import EFFECTS, IMPUTED, SUBJECTS
+from mcicjm.fits import design_of, parameter_draws
+from mcicjm.fits.format import EFFECTS, IMPUTED, SUBJECTS, groups_of, stamped
+from mcicjm.fits.stamps import DRAW_ID, DRAWN, pair
+from mcicjm.results.draws import spread_evenly
 from mcicjm.results.intervals import moments
 
 
-def subject_draws(idata: xr.DataTree) -> xr.Dataset:
-    """The draws per subject that match draws of the posterior, which may have been thinned."""
-    if SUBJECTS not in idata.children:
-        raise ModelError(
-            "This fit holds nothing about its subjects: it was saved with subjects=False, or made "
-            "by JointModel.at. Use the whole fit, or predict_marker, which needs only a cohort."
-        )
-    found, posterior = idata[SUBJECTS].to_dataset(), idata["posterior"]
-    found = found.expand_dims([d for d in ("chain", "draw") if d not in found.dims])
-    shared = {d: np.intersect1d(found[d], posterior[d]) for d in ("chain", "draw")}
-    if not all(map(len, shared.values())):
-        raise ModelError(
-            "Draws per subject are kept only at every few draws, and none is left in this part of "
-            "the fit. Use more of its draws."
-        )
-    whole = all(len(kept) == found.sizes[d] for d, kept in shared.items())
-    return found if whole else found.sel(shared)
+class JointDraws:
+    """The draws per subject that go with a posterior, which may have been thinned or joined.
 
+    Attributes
+    ----------
+    group
+        The fit's group of draws per subject.
+    vectors
+        The parameters at each of at most ``draws`` of them, shaped (draws, layout).
+    """
 
-def flat(values: xr.DataArray) -> np.ndarray:
-    """The values with the chains laid end to end on the first axis."""
-    return np.concatenate(values.transpose("chain", "draw", ...).to_numpy())
+    def __init__(self, idata: xr.DataTree, draws: int | None = None) -> None:
+        vectors, groups = parameter_draws(idata), groups_of(idata)
+        if SUBJECTS not in groups:
+            raise ModelError(
+                "This fit holds nothing about its subjects: it was saved with subjects=False, made "
+                "by JointModel.at, or cut down to its posterior, as by az.thin. Use the whole fit, "
+                "which isel(draw=) can thin, or predict_marker, which needs only a cohort."
+            )
+        if any(DRAW_ID not in groups[name].coords for name in ("posterior", SUBJECTS)):
+            groups = stamped(groups, vectors)
+        self.group = groups[SUBJECTS]
+        rows, vectors = pair(self.group, groups["posterior"], vectors)
+        if not len(rows):
+            raise ModelError(
+                "Draws per subject are kept only at every few draws, and none is left in this part "
+                "of the fit. Use more of its draws, and choose a stretch of them by label, as in "
+                "sel(draw=slice(100, None))."
+            )
+        chosen = spread_evenly(len(rows), draws)
+        self.vectors = vectors[chosen]
+        self._places = np.divmod(rows[chosen], self.group.sizes["draw"])
+
+    def variable(self, name: str, *dims: str) -> xr.DataArray:
+        """With these axes after chain and draw, even if a selection took one away."""
+        try:
+            values = self.group[name]
+            values = values.expand_dims([dim for dim in dims if dim not in values.dims])
+            return values.transpose(*DRAWN, *dims)
+        except (KeyError, ValueError):
+            raise ModelError(
+                f"The fit's {name!r} is missing, or has other axes than it had. Use the whole fit."
+            ) from None
+
+    def flat(self, values: xr.DataArray) -> np.ndarray:
+        """The values of all or part of a ``variable``, with a row for each of ``vectors``."""
+        found = values.to_numpy()[self._places]
+        if np.isnan(found).any():
+            raise ModelError(f"The fit's {values.name!r} has gaps. Use the whole fit.")
+        return found
 
 
 def random_effects(idata: xr.DataTree, *, prob: float = 0.95) -> pd.DataFrame:
@@ -55,10 +85,11 @@ def random_effects(idata: xr.DataTree, *, prob: float = 0.95) -> pd.DataFrame:
     """
     if not design_of(idata).effects:
         raise ModelError("The model has no random effects.")
-    effects = subject_draws(idata)[EFFECTS].transpose(..., "subject", "effect")
+    joint = JointDraws(idata)
+    effects = joint.variable(EFFECTS, "subject", "effect")
     levels = [effects["subject"].to_numpy(), effects["effect"].to_numpy()]
     index = pd.MultiIndex.from_product(levels, names=["id", "effect"])
-    return pd.DataFrame(moments(flat(effects).reshape(-1, len(index)), prob), index)
+    return pd.DataFrame(moments(joint.flat(effects).reshape(len(joint.vectors), -1), prob), index)
 
 
 def imputed(idata: xr.DataTree, *, prob: float = 0.95) -> pd.DataFrame:
@@ -84,10 +115,11 @@ def imputed(idata: xr.DataTree, *, prob: float = 0.95) -> pd.DataFrame:
             'The fit modelled no covariate. JointModel(..., missing="model") does so for those '
             "that have gaps."
         )
-    found, tables = subject_draws(idata), []
+    joint, tables = JointDraws(idata), []
     for k, item in enumerate(design.incomplete):
-        values, ids = flat(found[f"{IMPUTED}_{k}"]), found[f"gap_{k}_subject"].to_numpy()
-        time = found[f"gap_{k}_time"].to_numpy() if item.per_visit else np.nan
+        found = joint.variable(f"{IMPUTED}_{k}", f"gap_{k}")
+        values, ids = joint.flat(found), np.atleast_1d(found[f"gap_{k}_subject"])
+        time = np.atleast_1d(found[f"gap_{k}_time"]) if item.per_visit else np.nan
         gaps = pd.DataFrame({"covariate": item.name, "id": ids, "time": time})
         if item.levels:
             shares = [(values == j).mean(axis=0) for j in range(len(item.levels))]

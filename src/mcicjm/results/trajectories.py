@@ -15,6 +15,7 @@ from mcicjm.design import Arrays, Design, make_arrays
 from mcicjm.design.frames import Frame
 from mcicjm.errors import ModelError
 from mcicjm.fits import design_of
+from mcicjm.fits.totals import check_by_totals
 from mcicjm.results.curves import check_size, choose, curve_table, marker_times, profile_keys
 from mcicjm.results.draws import pick_draws
 from mcicjm.results.fitted import Fitted, FittedDraws
@@ -167,6 +168,7 @@ def fitted_trajectories(
             keys = {"id": ids, "marker": name, "time": np.asarray(frame.time)[rows[0]]}
             values = np.take_along_axis(curves[name], rows, axis=1)
             tables[name].append(_table(arrays, keys, values, scale, prob, by_draw))
+    check_by_totals(idata, cohort)
     return pd.concat([table for name in markers for table in tables[name]], ignore_index=True)
 
 

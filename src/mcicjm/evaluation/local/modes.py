@@ -15,7 +15,8 @@ import xarray as xr
 from mcicjm.data import Cohort
 from mcicjm.design import Design
 from mcicjm.fits import design_of, make_fit
-from mcicjm.fits.totals import TOTALS, cohort_totals
+from mcicjm.fits.format import groups_of
+from mcicjm.fits.totals import TOTALS, cohort_totals, without_sums
 
 MODES = "recalibration_modes"
 
@@ -23,13 +24,13 @@ MODES = "recalibration_modes"
 def modes_group(design: Design, modes: np.ndarray, cohort: Cohort) -> xr.Dataset:
     """The group, from modes shaped (chains, draws, layout) and the conformed cohort."""
     group = make_fit(design, modes)["posterior"].to_dataset().drop_attrs()
-    return group.assign_attrs({TOTALS: json.dumps(cohort_totals(design, cohort))})
+    return group.assign_attrs({TOTALS: json.dumps(without_sums(cohort_totals(design, cohort)))})
 
 
 def modes_of(idata: xr.DataTree) -> xr.DataTree:
     """The modes as a fit of their own, draw for draw with whatever is left of the posterior."""
-    posterior = idata["posterior"]
-    modes = idata[MODES].to_dataset().sel(chain=posterior["chain"], draw=posterior["draw"])
+    posterior, modes = (groups_of(idata)[name] for name in ("posterior", MODES))
+    modes = modes.reindex_like(posterior[["chain", "draw"]])
     return xr.DataTree.from_dict({"posterior": modes.assign_attrs(posterior.attrs)})
 
 

@@ -38,7 +38,7 @@ from mcicjm.evaluation.local.changes import (
 from mcicjm.evaluation.local.modes import MODES, modes_group
 from mcicjm.evaluation.prior_draws import draw_from
 from mcicjm.fits import design_of, make_fit, parameter_draws
-from mcicjm.fits.format import PRIORS
+from mcicjm.fits.format import PRIORS, attributes_of
 from mcicjm.results.draws import spread_evenly
 from mcicjm.spec import By, Prior
 from mcicjm.spec.seeds import Seed, generator, whole_seed
@@ -158,7 +158,7 @@ def recalibrate(
     modes = _modes(changes, mode, flat).reshape(*vectors.shape[:2], -1)
     x = modes + _deviations(changes, mode, len(flat), rng).reshape(modes.shape)
 
-    rows = json.loads(idata["posterior"].attrs[PRIORS])
+    rows = json.loads(attributes_of(idata)[PRIORS])
     rows = _exam_priors(design, rows, accuracy) + [row for c in found for row in c.priors]
     rows = list({(row[0], row[1]): row for row in rows}.values())
     groups = {

@@ -16,7 +16,7 @@ from mcicjm.design.responses import Response
 from mcicjm.errors import DataError, ModelError
 from mcicjm.evaluation.scores.outcomes import Part, Scored, scored_outcomes
 from mcicjm.fits import design_of
-from mcicjm.fits.format import SUBJECTS, id_coordinate
+from mcicjm.fits.format import SUBJECTS, groups_of, id_coordinate
 from mcicjm.prediction.landmarks import Sampling, time_scale
 from mcicjm.results.draws import spread_evenly
 from mcicjm.spec import Family
@@ -132,20 +132,19 @@ class Marginal:
 def thin(idata: xr.DataTree, draws: int | None) -> xr.DataTree:
     """The fit at about this many evenly spaced draws, the same in each chain and each group."""
     design_of(idata)
-    groups = {node.path: node.to_dataset() for node in idata.subtree}
-    for path, group in groups.items():
-        lacking = [d for d in ("chain", "draw") if d not in group.dims and d in group.coords]
-        groups[path] = group.expand_dims(lacking)
+    groups = {f"/{name}": group for name, group in groups_of(idata).items()}
     posterior = groups["/posterior"]
     chains, labels = posterior.sizes["chain"], posterior["draw"].to_numpy()
     count = math.ceil(len(spread_evenly(chains * len(labels), draws)) / chains)
     # The random effects are kept at fewer draws, so those are preferred.
-    with_effects = np.intersect1d(labels, groups.get(f"/{SUBJECTS}", posterior)["draw"])
-    pool = with_effects if len(with_effects) >= count else labels
+    with_effects = np.flatnonzero(np.isin(labels, groups.get(f"/{SUBJECTS}", posterior)["draw"]))
+    pool = with_effects if len(with_effects) >= count else np.arange(len(labels))
     kept = pool[spread_evenly(len(pool), count)]
     for path, group in groups.items():
         if "draw" in group.dims and not path.startswith("/prior"):
-            groups[path] = group.isel(draw=np.isin(group["draw"], kept))
+            # By position where that is possible, since labels repeat in fits that were joined.
+            alike = np.array_equal(group["draw"], labels)
+            groups[path] = group.isel(draw=kept if alike else np.isin(group["draw"], labels[kept]))
     return xr.DataTree.from_dict({p: g for p, g in groups.items() if g.sizes.get("draw", 1)})
 
 

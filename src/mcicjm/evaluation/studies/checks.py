@@ -17,8 +17,8 @@ from mcicjm.evaluation.local.changes import with_outcomes
 from mcicjm.evaluation.local.modes import MODES, modes_of, was_recalibrated_on
 from mcicjm.evaluation.studies.replicates import Replicator, read_markers
 from mcicjm.fits import design_of
+from mcicjm.fits.fingerprints import FINGERPRINT
 from mcicjm.fits.format import SUBJECTS
-from mcicjm.fits.totals import FINGERPRINT
 from mcicjm.results import observed_incidence
 from mcicjm.results.curves import curve_times
 from mcicjm.results.draws import pick_draws

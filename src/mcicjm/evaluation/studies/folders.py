@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import json
 import os
-import uuid
 from pathlib import Path
 from typing import Any
 
 from mcicjm.errors import ModelError, first_few
 from mcicjm.fits.storage import check_format
+from mcicjm.fits.writing import write_whole
 
 _MANIFEST, _FORMAT_VERSION = "study.json", 1
 REMEDY = "Delete it, and run the study again."
@@ -28,10 +28,13 @@ class Folder:
         if differing := [
             k for k, v in manifest.items() if json.dumps(v) != json.dumps(found.get(k))
         ]:
-            raise ModelError(
-                f"The folder {str(self.path)!r} belongs to another study, which differs in "
-                f"{first_few(differing, 10)}. Give a new folder, or the first study's settings."
-            )
+            raise self.mismatch(differing)
+
+    def mismatch(self, differing: list[str]) -> ModelError:
+        return ModelError(
+            f"The folder {str(self.path)!r} belongs to another study, which differs in "
+            f"{first_few(differing, 10)}. Give a new folder, or the first study's settings."
+        )
 
     def manifest(self) -> dict[str, Any]:
         found = self._read(_MANIFEST) if (self.path / _MANIFEST).is_file() else None
@@ -65,10 +68,4 @@ class Folder:
             raise ModelError(f"{str(self.path / name)!r} is damaged. {REMEDY}") from None
 
     def _write(self, name: str, content: Any) -> None:
-        """The file appears whole or not at all, whenever the process is killed."""
-        temporary = self.path / f".{uuid.uuid4().hex}.tmp"
-        with temporary.open("w", encoding="utf-8") as file:
-            json.dump(content, file)
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(self.path / name)
+        write_whole(self.path / name, json.dumps(content).encode())
