@@ -60,7 +60,7 @@ def test_a_binary_marker_shows_its_share(ax):
 
 
 def test_exams_sit_on_their_subjects(ax):
-    jm.plots.exams(handmade.cohort(exams=EXAMS), ax=ax)
+    jm.plots.exams(handmade.cohort(exams=EXAMS), show_ids=True, ax=ax)
     assert [text.get_text() for text in ax.get_yticklabels()] == ["a", "d", "b", "c"]
     assert curves(ax)["negative exam"].tolist() == [[1, 0], [2, 0]]
     assert curves(ax)["positive exam"].tolist() == [[3, 2]]
@@ -76,7 +76,7 @@ def test_incidence_has_numbers_at_risk(ax):
 
 def test_fitted_trajectories(ax):
     fit, cohort = handmade.thinned_fit(), handmade.cohort(visits=LIMITED)
-    jm.plots.fitted_trajectories(fit, cohort, "a", ax=ax)
+    jm.plots.fitted_trajectories(fit, cohort, "a", show_ids=True, ax=ax)
     table = jm.fitted_trajectories(fit, cohort.select("a"))
     assert_allclose(curves(ax)["id a"], table[["time", "value"]])
     assert (points(ax, "v"), points(ax, "o"), points(ax, "^")) == ([[0, 1]], [[1, 2]], [[2, 3]])
@@ -84,7 +84,7 @@ def test_fitted_trajectories(ax):
 
 def test_fitted_trajectories_choose_subjects(ax):
     jm.plots.fitted_trajectories(handmade.thinned_fit(), handmade.cohort(), ax=ax)
-    assert legend(ax) == ["id a", "id b", "id c", "id d"]
+    assert legend(ax) == ["subject A", "subject B", "subject C", "subject D"]
 
 
 def test_mean_trajectories_are_named_by_what_differs(ax):

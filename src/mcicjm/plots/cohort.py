@@ -13,7 +13,17 @@ from mcicjm.data import CENSORED, Cohort
 from mcicjm.design.frames import Clock, label
 from mcicjm.design.model import require_cohort
 from mcicjm.errors import DataError
-from mcicjm.plots.drawing import COLOURS, GREY, axes, colour, dashes, legend, plain, time_label
+from mcicjm.plots.drawing import (
+    COLOURS,
+    GREY,
+    axes,
+    colour,
+    dashes,
+    legend,
+    plain,
+    time_label,
+    wants_ids,
+)
 from mcicjm.plots.readings import explain_limits, heights, mark_limits
 from mcicjm.results.draws import spread_evenly
 from mcicjm.results.incidence import at_risk
@@ -144,7 +154,9 @@ def _trend(
     ax.plot(x, y, ".-", color=color, linewidth=2.2, path_effects=halo, zorder=3, label=plain(name))
 
 
-def exams(cohort: Cohort, *, max_subjects: int | None = 50, ax: Axes | None = None) -> Axes:
+def exams(
+    cohort: Cohort, *, max_subjects: int | None = 50, show_ids: bool = False, ax: Axes | None = None
+) -> Axes:
     """A timeline per subject, with its examinations and how its follow-up ended.
 
     Parameters
@@ -153,6 +165,8 @@ def exams(cohort: Cohort, *, max_subjects: int | None = 50, ax: Axes | None = No
         The data.
     max_subjects
         How many subjects to draw, evenly spread over the ends of follow-up, or None for all.
+    show_ids
+        Whether to label each row with its subject's id.
     ax
         The axes to draw on. By default, those of a new figure.
     """
@@ -174,8 +188,9 @@ def exams(cohort: Cohort, *, max_subjects: int | None = 50, ax: Axes | None = No
         if own.any():
             x, y = shown.exam_time[own], shown.exam_subject[own]
             ax.plot(x, y, "o", color="black", mfc=face, ms=0.8 * size, mew=size / 8, label=name)
-    named = int(72 * ax.bbox.height / ax.figure.dpi >= 7 * count)  # whether the ids fit
-    ax.set_yticks(rows[: count * named], [plain(id) for id in shown.ids[: count * named]], size=7)
+    named = count if wants_ids(show_ids) else 0
+    points = float(np.clip(72 * ax.bbox.height / ax.figure.dpi / count, 1, 7))
+    ax.set_yticks(rows[:named], [plain(id) for id in shown.ids[:named]], size=points)
     ax.tick_params(axis="y", length=0)
     ax.set(xlabel=time_label(cohort.unit), ylabel="Subject", ylim=(-1, count))
     _say_sampled(ax, count, len(cohort))

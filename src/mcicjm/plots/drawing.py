@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from mcicjm.errors import ModelError
+
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.axis import Axis
@@ -92,3 +94,10 @@ def legend(ax: Axes, outside: bool = False, **options: Any) -> None:
     for handle in box.legend_handles:
         if handle is not None:
             handle.set_alpha(1)
+
+
+def wants_ids(show_ids: object) -> bool:
+    """A figure is published, so it names a subject only if asked to in so many words."""
+    if not isinstance(show_ids, bool | np.bool_):
+        raise ModelError(f"show_ids must be True or False, not {show_ids!r}.")
+    return bool(show_ids)

@@ -15,6 +15,7 @@ from mcicjm.data import Cohort, Readings
 from mcicjm.design import Design
 from mcicjm.errors import ModelError, first_few
 from mcicjm.fits import design_of
+from mcicjm.fits.totals import check_by_totals
 from mcicjm.plots.drawing import (
     COLOURS,
     GREY,
@@ -26,6 +27,7 @@ from mcicjm.plots.drawing import (
     legend,
     plain,
     time_label,
+    wants_ids,
 )
 from mcicjm.plots.readings import explain_limits, heights, mark_limits
 from mcicjm.results.curves import choose
@@ -129,6 +131,7 @@ def fitted_trajectories(
     scale: Literal["mean", "original"] = "mean",
     prob: float = 0.95,
     draws: int | None = 1000,
+    show_ids: bool = False,
     ax: Axes | None = None,
 ) -> Axes:
     """Some subjects' readings, with their fitted expected values and bands.
@@ -147,6 +150,8 @@ def fitted_trajectories(
         The probability inside the bands, which leave out the noise of a reading.
     draws
         How many posterior draws to use, or None for all.
+    show_ids
+        Whether the legend gives the ids. By default it has letters, in the cohort's order.
     ax
         The axes to draw on. By default, those of a new figure.
     """
@@ -161,6 +166,8 @@ def fitted_trajectories(
             return cohort.readings(column)
         return design.responses[marker].read(design.markers[marker].family, design.table(cohort))
 
+    named = wants_ids(show_ids)
+    check_by_totals(idata, cohort)
     if ids is None:
         counts = np.bincount(cohort.visit_subject[read(cohort).observed], minlength=len(cohort))
         order = np.argsort(counts, kind="stable")[(counts == 0).sum() * counts.any() :]
@@ -174,7 +181,8 @@ def fitted_trajectories(
     curves = dict(list(table.groupby("id", sort=False, observed=True)))
     for k, id in enumerate(cohort.ids):
         if id in curves:
-            _curve(ax, curves[id], "value", colour(k), f"id {id}" * (len(cohort) <= len(COLOURS)))
+            name = f"id {id}" if named else f"subject {chr(ord('A') + k % 26)}"
+            _curve(ax, curves[id], "value", colour(k), name * (len(cohort) <= len(COLOURS)))
         own = cohort.visit_subject == k
         exact = own & readings.exact
         ax.plot(time[exact], heights(readings)[exact], "o", color=colour(k), markersize=3.5)
