@@ -4,20 +4,25 @@ import json
 import subprocess
 import sys
 import warnings
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 
 import joblib
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
+import pymc as pm
 import pytest
 import small_study
+import xarray as xr
 from small_study import MODELS, TRUTH, run, simulate
 
 import mcicjm as jm
 from mcicjm.design import Design
 from mcicjm.evaluation.runner import _divide, run_many
+from mcicjm.evaluation.studies.identity import effective_options, own_code
 from mcicjm.evaluation.studies.simulations import _true_values
+from mcicjm.fits import parameter_draws
 from mcicjm.plots import studies as plots
 
 
@@ -100,6 +105,16 @@ def test_a_study_killed_halfway_resumes_to_the_same_tables(study, tmp_path):
     assert_same(resumed, study)
 
 
+def read_otherwise(random_seed):
+    """The tables are as they were, and only what the cohort is told of them differs."""
+    return jm.Cohort(simulate(random_seed).subjects, duplicates="keep")
+
+
+def third_differs(random_seed):
+    cohort, third = simulate(random_seed), simulate(np.random.default_rng([0, 2, 0]))
+    return cohort.take(range(79)) if (cohort.exit_time == third.exit_time).all() else cohort
+
+
 @pytest.mark.parametrize(
     ("differs", "change"),
     [
@@ -108,11 +123,97 @@ def test_a_study_killed_halfway_resumes_to_the_same_tables(study, tmp_path):
         ("models", {"models": dict(reversed(MODELS.items()))}),
         ("cohorts", {"simulate": lambda random_seed: simulate(random_seed).take(range(79))}),
         ("times", {"times": [1]}),
+        ("prob", {"prob": 0.9}),
+        ("fit_options", {"extend": lambda built: pm.Normal("more")}),
+        ("cohorts", {"simulate": read_otherwise}),
+        ("replicate 2", {"simulate": third_differs}),
+        (
+            "truth",
+            {
+                "truth": MODELS["right"].at(
+                    jm.summary(TRUTH)["mean"].to_dict(), simulate(np.random.default_rng(0))
+                )
+            },
+        ),
     ],
 )
 def test_another_study_may_not_use_the_folder(study, folder, differs, change):
     with pytest.raises(jm.ModelError, match=f"another study.*{differs}"):
         run(folder=folder, **change)
+
+
+def evidence(built, observed=1.2, sd=0.1):
+    pm.Normal("published", built["death_coef"][0], sd, observed=observed)
+
+
+def from_file(path):
+    return lambda built: evidence(built, np.loadtxt(path))
+
+
+def custom(width):
+    def logp(value, mean):
+        return -(((value - mean) / width) ** 2)
+
+    return lambda built: pm.CustomDist("own", built["death_coef"][0], logp=logp, observed=1.0)
+
+
+def bounded(upper):
+    return lambda built: pm.Truncated("own", pm.Gumbel.dist(0, 1), upper=upper)
+
+
+def penalty(kind):
+    return lambda built: kind("penalty", -(built["death_coef"][0] ** 2))
+
+
+def test_a_folder_tells_extensions_by_what_they_add(tmp_path):
+    """Each pair has the same text, or none."""
+
+    def identity(extend):
+        cohorts = [simulate(np.random.default_rng(0))]
+        return json.dumps(effective_options({"extend": extend}, [MODELS["right"]], cohorts))
+
+    (path := tmp_path / "estimate.txt").write_text("1.3")
+    extensions = [evidence, partial(evidence, sd=0.2), from_file(path), custom(1), custom(2)]
+    extensions += [bounded(1), bounded(2), penalty(pm.Potential), penalty(pm.Deterministic)]
+    found = [identity(extend) for extend in extensions]
+    assert len(set(found)) == len(found)
+    assert [identity(extend) for extend in extensions] == found
+    path.write_text("1.2")
+    assert identity(from_file(path)) == found[0]
+
+
+def test_a_study_resumes_only_under_its_own_extension(tmp_path):
+    options = {"folder": tmp_path, "models": {"right": MODELS["right"]}}
+    first = run(1, extend=partial(evidence, observed=1.2), **options)
+    with pytest.raises(jm.ModelError, match=r"another study.*fit_options"):
+        run(1, extend=partial(evidence, observed=0.2), **options)
+    pd.testing.assert_frame_equal(run(1, extend=evidence, **options).fits, first.fits)
+
+
+def test_fits_under_different_extensions_do_not_join():
+    cohort, options = simulate(np.random.default_rng(0)), {"draws": 5, "chains": 1, "tune": 20}
+    with warnings.catch_warnings(action="ignore"):
+        one, again, other = (
+            MODELS["right"].fit(
+                cohort, extend=partial(evidence, sd=sd), random_seed=k, progress=False, **options
+            )
+            for k, sd in enumerate([0.1, 0.1, 0.2])
+        )
+    assert parameter_draws(xr.concat([one, again], "chain")).shape[:2] == (2, 5)
+    with pytest.raises(jm.ModelError, match="different models"):
+        jm.summary(xr.concat([one, other], "chain"))
+
+
+def test_a_family_of_ones_own_counts_by_its_code():
+    def model(shift):
+        @dataclass(frozen=True)
+        class Shifted(jm.Gaussian):
+            def log_density(self, y, eta, p):
+                return super().log_density(y - shift, eta, p)
+
+        return jm.JointModel({"y": jm.Marker("y ~ 1", family=Shifted())})
+
+    assert [*own_code(model(0))] == [*own_code(model(0))] != [*own_code(model(1))]
 
 
 def test_fewer_replicates_are_read_without_fitting(study, folder):

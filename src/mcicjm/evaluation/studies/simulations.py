@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import hashlib
-import inspect
+import functools
 import os
 import tempfile
 import time
@@ -31,7 +30,8 @@ from mcicjm.errors import (
     first_few,
 )
 from mcicjm.evaluation.runner import as_finished, check_fit_options
-from mcicjm.evaluation.studies.folders import Folder
+from mcicjm.evaluation.studies.folders import REMEDY, Folder
+from mcicjm.evaluation.studies.identity import cohort_digest, effective_options, own_code
 from mcicjm.evaluation.studies.performance import (
     ESTIMATE_COLUMNS,
     HAZARD_COLUMNS,
@@ -42,6 +42,9 @@ from mcicjm.evaluation.studies.performance import (
 )
 from mcicjm.evaluation.studies.sweeps import round_times
 from mcicjm.fits import design_of, parameter_draws
+from mcicjm.fits.format import DESIGN, attributes_of
+from mcicjm.fits.stamps import checksum
+from mcicjm.fits.storage import reading
 from mcicjm.log import logger
 from mcicjm.model import JointModel
 from mcicjm.results import baseline_hazard, summary
@@ -126,7 +129,7 @@ def simulation_study(
     interval(np.zeros(1), prob)
 
     first, again, second = (_cohort(simulate, random_seed, k) for k in (0, 0, 1))
-    if not _digest(first) == _digest(again) != _digest(second):
+    if not cohort_digest(first) == cohort_digest(again) != cohort_digest(second):
         raise ModelError(
             "simulate must give the same cohort for the same random_seed, and another for another. "
             "Draw everything, covariates included, from the Generator that it is given."
@@ -143,19 +146,25 @@ def simulation_study(
     manifest = {
         "mcicjm_version": version("mcicjm"),
         "models": {label: to_plain(model) for label, model in labelled.items()},
-        "truth": [to_plain(design_of(truth).model), _rounded(parameter_draws(truth))],
-        "cohorts": [_digest(first), _digest(second)],
+        "truth": [
+            to_plain(design_of(truth).model),
+            _rounded(parameter_draws(truth)),
+            checksum([attributes_of(truth)[DESIGN]]),
+        ],
+        "own families and baselines": [*own_code([design_of(truth).model, labelled])],
+        "cohorts": [cohort_digest(first), cohort_digest(second)],
         "random_seed": task.seed,
         "times": grid.tolist(),
         "prob": prob,
         "unit": unit or first.unit,
-        "fit_options": _effective(fit_options),
+        "fit_options": effective_options(fit_options, labelled.values(), [first, second]),
     }
 
     with tempfile.TemporaryDirectory() if folder is None else nullcontext(folder) as path:
         store = Folder(path)
         store.claim(manifest)
-        done, listed = store.records().keys(), list(labelled.values())
+        done, listed = store.records(), list(labelled.values())
+        _require_same_cohorts(store, done, replicates, task)
         wanted = [(r, m) for r in range(replicates) for m in range(len(listed))]
         left = [key for key in wanted if key not in done]
         items = [(replicate, listed[m]) for replicate, m in left]
@@ -183,28 +192,20 @@ def _cohort(simulate: Callable[..., Any], seed: int, replicate: int) -> Cohort:
     return made
 
 
-def _digest(cohort: Cohort) -> str:
-    """It stands for the function that made the cohort. Rounding spares it a machine's last bits."""
-    tables = (t for t in (cohort.subjects, cohort.measurements, cohort.exams) if t is not None)
-    text = "".join(table.to_csv(float_format="%.5g", lineterminator="\n") for table in tables)
-    return hashlib.sha256(text.encode()).hexdigest()
-
-
 def _rounded(values: np.ndarray) -> list[str]:
     return [f"{value:.10g}" for value in values.ravel()]
 
 
-def _effective(fit_options: Mapping[str, Any]) -> dict[str, Any]:
-    """The options that affect the draws, with their defaults filled in."""
-    defaults = inspect.signature(JointModel.fit).parameters
-    names = ("draws", "tune", "chains", "target_accept", "extend")
-    options = {name: fit_options.get(name, defaults[name].default) for name in names}
-    if extend := options["extend"]:
-        try:
-            options["extend"] = inspect.getsource(extend)
-        except (OSError, TypeError):
-            options["extend"] = getattr(extend, "__qualname__", type(extend).__name__)
-    return {name: to_plain(value) for name, value in options.items()}
+def _require_same_cohorts(
+    store: Folder, records: Mapping[tuple[int, int], Any], replicates: int, task: _Task
+) -> None:
+    """Two functions may agree on the first cohorts and differ on a later one."""
+    digest = functools.cache(lambda k: cohort_digest(_cohort(task.simulate, task.seed, k)))
+    for key, record in records.items():
+        with reading(store.file_of(*key), REMEDY):
+            then = record["cohort"]
+        if key[0] < replicates and then != digest(key[0]):
+            raise store.mismatch([f"the cohort of replicate {key[0]}"])
 
 
 def _check_model(label: str, model: JointModel, truth: Design, cohorts: list[Cohort]) -> None:
@@ -322,7 +323,8 @@ class _Task:
             diagnostics = [float(worst), float(table["ess_bulk"].min()), diverged]
             record = self._scored(idata, table)
         said = "\n".join(str(w.message) for w in heard if issubclass(w.category, UserWarning))
-        return record | {"fit": [[*diagnostics, time.process_time() - start, error, said]]}
+        record["fit"] = [[*diagnostics, time.process_time() - start, error, said]]
+        return record | {"cohort": cohort_digest(cohort)}
 
     def _scored(self, idata: xr.DataTree, table: pd.DataFrame) -> dict[str, Any]:
         design, true = design_of(idata), self.hazards(self.truth)
