@@ -15,6 +15,8 @@ from mcicjm.inference.graph import Posterior
 from mcicjm.likelihood import interpret
 from mcicjm.likelihood.kernels.op import Kernel
 
+LARGEST = 2**63 - 1
+
 
 def real_calls():
     """Pairs of a kernel and its arrays, from the densities and gradients of two models."""
@@ -60,7 +62,7 @@ def spoilt(arrays, rng):
         if array.dtype.kind == "i" and array.size:
             for place in [0, -1, *rng.integers(array.size, size=12)]:
                 own = array.flat[place]
-                for value in (own - 1, own + 1, -1, -2, array.max() + 1, 10**9, 2**63 - 1):
+                for value in (own - 1, own + 1, -1, -2, array.max() + 1, 10**5, LARGEST):
                     changed.append(array.copy())
                     changed[-1].flat[place] = value
         for other in changed:
@@ -71,14 +73,15 @@ if __name__ == "__main__":
     rng, counts = np.random.default_rng(0), {"accepted": 0, "refused": 0, "would overrun": 0}
     for kernel, arrays in real_calls():
         for copy in spoilt(arrays, rng):
-            if kernel.name == "combine" and copy[3][-1:, :1].sum() > 1000:
-                continue  # That only asks for more rows than memory holds.
+            huge = any((array == LARGEST).any() for array in copy if array.dtype.kind == "i")
+            if huge and kernel.name in ("combine", "ragged_sum_gradient"):
+                continue  # A position sets the size of their result, which NumPy then refuses.
             try:
                 kernel.run(*copy)
                 counts["accepted"] += 1
             except jm.ModelError:
                 counts["refused"] += 1
-                if all(a.max(initial=0) < 10**9 for a in copy if a.dtype.kind == "i"):
+                if not huge:
                     try:
                         kernel.run_again(*copy)
                     except (IndexError, ValueError, ZeroDivisionError):

@@ -32,11 +32,11 @@ def _within(name: str, positions: np.ndarray, stop: int, start: int = 0) -> None
         raise Mismatch(f"{name} has positions outside {start} to {stop - 1}")
 
 
-def _groups(a: Arguments, size: int | None, least: int = 0) -> int:
-    """``starts`` divides ``size`` items into groups of ``least`` or more. Returns their number."""
+def _groups(a: Arguments, size: int | None, empty: bool = True) -> int:
+    """``starts`` divides ``size`` items into groups, which may be ``empty``. Returns how many."""
     _at_least(a, "starts", 1)
-    starts = a.starts
-    if starts[0] or size not in (None, starts[-1]) or (starts[1:] < starts[:-1] + least).any():
+    starts, falls = a.starts, np.less if empty else np.less_equal
+    if starts[0] or size not in (None, starts[-1]) or falls(starts[1:], starts[:-1]).any():
         raise Mismatch(f"starts does not rise from 0 to {'its end' if size is None else size}")
     return len(starts) - 1
 
@@ -71,18 +71,18 @@ def _combine(a: Arguments) -> None:
     _at_least(a, "terms", 1)
     _shape(a, "terms", None, 4)
     target, coefficient, covariate, latent = a.terms.T
-    _within("terms", target, target[-1] + 1)
+    _within("terms", target, int(target[-1]) + 1)
     _within("terms", coefficient, len(a.coefficients))
     _within("terms", covariate, len(a.covariates))
-    if (needed := latent.max() + 1) > 0:
-        _at_least(a, "latent", needed)
+    _within("terms", latent, len(a.latent), start=-1)
+    if latent.max() >= 0:
         _shape(a, "latent", None, a.covariates.shape[1])
 
 
 @products.combine_gradient.requires
 def _combine_gradient(a: Arguments) -> None:
     _combine(a)
-    _shape(a, "seed", a.terms[-1, 0] + 1, a.covariates.shape[1])
+    _shape(a, "seed", int(a.terms[-1, 0]) + 1, a.covariates.shape[1])
 
 
 @products.ragged_dot.requires
@@ -121,7 +121,7 @@ def _node_sum(a: Arguments) -> None:
     _within("rows", a.rows[1:], len(a.weights))
     _shape(a, "columns", None, len(a.rows) - 1, WIDTH)
     period = len(a.columns)
-    copies = len(a.blocks) // max(period, 1)
+    copies = max(len(a.blocks) // max(period, 1), 1)
     _shape(a, "blocks", copies * period, 3)
     case, first, count = a.blocks.T
     _within("blocks", case, a.weights.shape[1])
@@ -141,20 +141,20 @@ def _node_sum_gradient(a: Arguments) -> None:
 @hazards.log_integral.requires
 def _log_integral(a: Arguments) -> None:
     _shape(a, "log_values weights", len(a.weights), WIDTH)
-    _groups(a, len(a.weights), least=1)
+    _groups(a, len(a.weights), empty=False)
 
 
 @hazards.log_integral_gradient.requires
 def _log_integral_gradient(a: Arguments) -> None:
     _shape(a, "terms", None, WIDTH)
-    _shape(a, "sums seed end_seed", _groups(a, len(a.terms), least=1))
+    _shape(a, "sums seed end_seed", _groups(a, len(a.terms), empty=False))
 
 
 def _linear_segments(a: Arguments) -> int:
     _node_sum(a)
     _within("rows", a.rows, len(a.weights))
     _shape(a, "blocks", len(a.columns), 3)
-    return _groups(a, len(a.blocks), least=1)
+    return _groups(a, len(a.blocks), empty=False)
 
 
 @hazards.linear_integral.requires
