@@ -36,7 +36,7 @@ def test_what_the_checks_accept_stays_inside_its_arrays(tmp_path):
 
 def test_a_fit_rebuilds_a_truncated_cache(tmp_path):
     first = run(tmp_path, "-c", FIT)
-    for suffix in ("nbc", "nbi"):
-        for file in (tmp_path / "numba").glob(f"*.{suffix}"):
+    for pattern in ("*.nbc", "*"):
+        for file in filter(Path.is_file, tmp_path.rglob(pattern)):
             os.truncate(file, file.stat().st_size // 2)
         assert run(tmp_path, "-c", FIT) == first

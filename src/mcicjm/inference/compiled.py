@@ -7,6 +7,7 @@ subjects. Here all sizes and data reach the function at run time, through a tabl
 from __future__ import annotations
 
 import ctypes
+import threading
 from collections import deque
 from collections.abc import Sequence
 from hashlib import sha256
@@ -16,6 +17,7 @@ import numba
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+from numba.core import event
 from nutpie.compile_pymc import address_as_void_pointer
 from pytensor import config
 from pytensor.compile import SharedVariable
@@ -30,6 +32,7 @@ from mcicjm.likelihood import interpret
 from mcicjm.likelihood.kernels.op import Kernel
 from mcicjm.likelihood.kernels.vectorised import inline, vectorise
 from mcicjm.likelihood.program import Program
+from mcicjm.runtime import interrupts_held
 
 _POINTER = numba.types.CPointer(numba.float64)
 _SIGNATURE = numba.int64(numba.uint64, _POINTER, _POINTER, _POINTER, numba.types.voidptr)
@@ -218,6 +221,20 @@ def _data_only(outputs: Sequence[Any], data: Sequence[Any]) -> list[Any]:
     return list(found)
 
 
+class _StopBetweenPasses(event.Listener):
+    """Ctrl-C that strikes inside LLVM is lost, and so is the code that LLVM was handing over."""
+
+    def __init__(self, waiting: list[KeyboardInterrupt]) -> None:
+        self._waiting = waiting
+
+    def on_start(self, _: Any) -> None:
+        if self._waiting and threading.current_thread() is threading.main_thread():
+            raise self._waiting[0]
+
+    def on_end(self, _: Any) -> None:
+        pass
+
+
 def _compile(graph: Any, n_values: int) -> Any:
     MODE.optimizer.rewrite(graph)
     function, key = numba_funcify_and_cache_key(graph)
@@ -241,4 +258,8 @@ def _compile(graph: Any, n_values: int) -> Any:
     }
     key = key and sha256(f"{key}{source}{config.numba__fastmath}".encode()).hexdigest()
     wrapper = compile_numba_function_src(source, "log_density", scope, cache_key=key)
-    return numba.cfunc(_SIGNATURE, cache=key is not None)(wrapper)
+    with (
+        interrupts_held() as waiting,
+        event.install_listener("numba:run_pass", _StopBetweenPasses(waiting)),
+    ):
+        return numba.cfunc(_SIGNATURE, cache=key is not None)(wrapper)

@@ -12,7 +12,7 @@ import pytensor.tensor as pt
 from pytensor.compile.mode import Mode
 from pytensor.graph.rewriting.basic import in2out, node_rewriter
 from pytensor.graph.rewriting.db import RewriteDatabaseQuery
-from pytensor.link.vm import VMLinker
+from pytensor.link.basic import PerformLinker
 from pytensor.tensor import TensorVariable as Tensor
 
 from mcicjm.design import Arrays
@@ -32,8 +32,9 @@ def _softplus_on_arrays(fgraph: Any, node: Any) -> list[Tensor]:
     return [pt.maximum(x, 0) + pt.log1p(pt.exp(-pt.abs(x)))]
 
 
+# PyTensor's other linkers build and cache a C++ module, even where they do not use it.
 INTERPRETED = Mode(
-    VMLinker(use_cloop=False, c_thunks=False, allow_gc=True),
+    PerformLinker(allow_gc=True),
     RewriteDatabaseQuery(include=["merge", "minimum_compile"]),
 ).register((in2out(_softplus_on_arrays, name="softplus_on_arrays"), 1))
 
