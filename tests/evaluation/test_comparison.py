@@ -261,10 +261,11 @@ def test_the_integration_error_is_the_scatter_between_seeds():
     cohort = small_cohort()
     idata = joint(cohort)
     groups = [
-        jm.with_log_likelihood(idata, cohort, random_seed=k)["log_likelihood"] for k in (1, 2)
+        jm.with_log_likelihood(idata, cohort, random_seed=k)["log_likelihood"] for k in range(8)
     ]
-    scatter = np.sqrt(((groups[0]["outcomes"] - groups[1]["outcomes"]).to_numpy() ** 2).mean() / 2)
-    assert np.sqrt((groups[0]["integration_error"] ** 2).mean()) == pytest.approx(scatter, rel=0.4)
+    scatter = np.sqrt(np.var([group["outcomes"] for group in groups], axis=0, ddof=1).mean())
+    stated = np.sqrt(np.mean([group["integration_error"] ** 2 for group in groups]))
+    assert stated == pytest.approx(scatter, rel=0.4)
 
 
 def test_thinning_keeps_the_groups_aligned_and_a_shared_file_has_no_subjects(tmp_path):

@@ -56,3 +56,13 @@ def test_power_scaling_finds_a_prior_in_conflict(model, cohort, quick, tmp_path)
     for key, diagnosis in [("psa: time", "potential prior-data conflict"), ("psa: age_c", "✓")]:
         table = az.psense_summary(scored, ["psa_coef"], prior_coords={"prior_of": [key]})
         assert table.diagnosis["psa_coef[time]"] == diagnosis
+
+
+def test_subjects_errors_do_not_add_up_in_the_likelihood_that_is_scaled(fit, cohort):
+    """Were their samples the same, its error would grow with their number and not with its root."""
+    first, second = (
+        jm.with_log_likelihood(fit, cohort, draws=200, random_seed=seed).log_likelihood.outcomes
+        for seed in (1, 2)
+    )
+    errors = (first - second).to_numpy().reshape(-1, len(cohort))
+    assert errors.sum(axis=1).var() < 1.5 * errors.var(axis=0).sum()

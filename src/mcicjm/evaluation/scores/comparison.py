@@ -79,7 +79,7 @@ def loo(
             f"{len(cohort)}. Raise draws=, here or in fit. For a fit made by JointModel.at, use "
             "held_out_score."
         )
-    marginal = Marginal.of(thinned, cohort, part, None, samples, random_seed)
+    marginal = Marginal.of(thinned, cohort, part, None, samples, random_seed, stagger=True)
     result = _smoothed(marginal.attach(thinned, cohort, part))
     # Noise of variance v in a log-likelihood raises the mean of its reciprocal by the factor e^v.
     result.integration_error = float((marginal.error**2).sum())

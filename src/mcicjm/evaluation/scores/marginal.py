@@ -37,13 +37,13 @@ class _Unread(Response):
 
 
 def integrate(
-    design: Design, cohort: Cohort, sampling: Sampling, events: bool = True
+    design: Design, cohort: Cohort, sampling: Sampling, events: bool = True, stagger: bool = False
 ) -> np.ndarray:
     """The log-likelihood of a conformed cohort, shaped (draws, subjects)."""
     from mcicjm.likelihood.importance import sample_subjects
 
     result = np.empty((len(sampling.draws), len(cohort)))
-    options = {"seed": sampling.seed, "samples": sampling.samples}
+    options = {"seed": sampling.seed, "samples": sampling.samples, "stagger": stagger}
     for part in sample_subjects(design, cohort, sampling.draws, events=events, **options):  # type: ignore[arg-type]
         result[:, part.subjects] = part.log_likelihood.T
     return result
@@ -83,7 +83,9 @@ class Marginal:
         draws: int | None,
         samples: int | None,
         random_seed: int | None,
+        stagger: bool = False,
     ) -> Marginal:
+        """With ``stagger`` the subjects' errors cancel in their sum, which power-scaling reads."""
         design = design_of(idata)
         fitted = require_outcomes(design, cohort)
         outcomes = scored_outcomes(design, fitted, time_scale(design, cohort), part)
@@ -101,13 +103,13 @@ class Marginal:
         vectors = np.vstack([chosen, chosen[again], np.tile(mean, (len(again), 1))])
         sampling = Sampling(vectors, sampling.levels, samples, sampling.seed)
 
-        values = integrate(design, fitted, sampling)
+        values = integrate(design, fitted, sampling, stagger=stagger)
         if part == "events" and (design.markers or design.incomplete):
-            values -= integrate(design, fitted, sampling, events=False)
+            values -= integrate(design, fitted, sampling, events=False, stagger=stagger)
         elif design.incomplete:
             bare = copy.copy(design)
             bare.responses = {n: _Unread(n, r.factor) for n, r in design.responses.items()}
-            values -= integrate(bare, fitted, sampling, events=False)
+            values -= integrate(bare, fitted, sampling, events=False, stagger=stagger)
         values += sum(scored.log_jacobian for scored in outcomes)
         values, twice, at_mean = np.split(values, [count, count + len(again)])
         error = np.sqrt(((values[again] - twice) ** 2).mean(axis=0) / 2)
@@ -188,5 +190,5 @@ def with_log_likelihood(
         subject's values.
     """
     thinned = thin(idata, draws)
-    marginal = Marginal.of(thinned, cohort, part, None, samples, random_seed)
+    marginal = Marginal.of(thinned, cohort, part, None, samples, random_seed, stagger=True)
     return marginal.attach(thinned, cohort, part)
