@@ -51,4 +51,5 @@ def capped():
         stack.enter_context(joblib.parallel_config(n_jobs=1))
         stack.enter_context(warnings.catch_warnings(action="error"))
         warnings.simplefilter("ignore", jm.ConvergenceWarning)
+        warnings.filterwarnings("ignore", "DataTree.ds is deprecated")  # ArviZ's use of xarray
         yield

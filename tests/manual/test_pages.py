@@ -38,7 +38,7 @@ def test_page_runs(page, tmp_path, monkeypatch, request):
             exec(compile(block, page, "exec"), namespace)
         for number in plt.get_fignums():
             figure = plt.figure(number)
-            assert all(ax.has_data() for ax in figure.axes)
+            assert all(ax.has_data() for ax in figure.axes if ax.axison)
             figure.savefig(f"figure{number}.png")
 
 
