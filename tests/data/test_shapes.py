@@ -135,6 +135,31 @@ def test_the_likelihood_of_episodes_is_the_sum_over_their_rows(episodes, shape):
     np.testing.assert_allclose(jm.held_out_score(fit, cohort).elpd_i, expected, atol=1e-7)
 
 
+@pytest.mark.parametrize("formula", ["1", "onset(ill)"])
+def test_a_hole_is_as_if_cut_out_of_the_clock(formula):
+    """With constant hazards, for a hidden event too, and with an exam inside the hole."""
+    events = {
+        "ill": jm.HiddenEvent("1", jm.Exponential(), sensitivity=0.7),
+        "death": jm.Event(formula, jm.Exponential()),
+    }
+    values = {("ill", "log_rate"): -1, ("death", "log_rate"): -2}
+    values |= {("death", formula): 0.8} if formula != "1" else {}
+    rows = pd.DataFrame({"id": 1, "start": [0, 3], "stop": [1, 5], "status": ["censored", "death"]})
+    exams = pd.DataFrame({"id": 1, "time": [0.5, 2, 4], "positive": False})
+    holed = Cohort.from_episodes(rows, None, exams)
+    closed = Cohort(
+        pd.DataFrame({"id": [1], "time": 3, "status": "death"}),
+        None,
+        exams.assign(time=[0.5, 1, 2]),
+    )
+    fit = jm.JointModel(events=events).at(values, holed)
+    assert jm.held_out_score(fit, holed).elpd == pytest.approx(jm.held_out_score(fit, closed).elpd)
+    found, right = (
+        jm.undetected_risk(fit, c, t)["risk"].item() for c, t in [(holed, 4.5), (closed, 2.5)]
+    )
+    assert found == pytest.approx(right)
+
+
 def test_a_hole_is_in_no_risk_set_and_does_not_outlast_a_landmark():
     rows = [(1, 0, 2, 1), (2, 0, 1, 0), (2, 3, 4, 1), (3, 0, 5, 0)]
     cohort = Cohort.from_episodes(pd.DataFrame(rows, columns=["id", "start", "stop", "status"]))

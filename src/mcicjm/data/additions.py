@@ -10,6 +10,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from mcicjm.data.cohort import Cohort
+from mcicjm.data.joining import with_exam_columns, with_marker
 from mcicjm.data.records import TABLES, Rows
 
 
@@ -37,3 +38,8 @@ def with_later_visits(
     hidden = np.outer(np.arange(len(time)) >= len(own), ~others.columns.isin(columns))
     visits = Rows(subject, time, np.zeros(len(time), bool), others.mask(hidden))
     return cohort._of(records.with_visits(visits.take(np.argsort(subject, kind="stable"))))
+
+
+def with_readings(cohort: Cohort, column: str) -> Cohort:
+    """The cohort with a marker's column among its measurements, wherever it held that."""
+    return cohort._of(with_exam_columns(with_marker(cohort._records, [column]), [column]))

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
+from mcicjm.data.additions import with_readings
 from mcicjm.data.baseline_and_nadir import least_to_qualify, references
 from mcicjm.data.cohort import Cohort, require_cohort
 from mcicjm.data.columns import counted
@@ -147,14 +148,15 @@ def refuse_negative_multiples(cohort: Cohort, rule: Threshold, runs: Runs) -> No
         )
 
 
-def _checked(cohort: Cohort, rule: Threshold) -> Runs:
+def _checked(cohort: Cohort, rule: Threshold) -> tuple[Cohort, Runs]:
     require_cohort(cohort)
     if not hasattr(rule, "consecutive"):
         raise ModelError(f"The rule must be a Threshold, not a {type(rule).__name__}.")
+    cohort = with_readings(cohort, rule.marker)
     cohort.readings(rule.marker)  # refuses a column that is not there
     runs = replay(cohort, rule)
     refuse_negative_multiples(cohort, rule, runs)
-    return runs
+    return cohort, runs
 
 
 def _standing(cohort: Cohort, runs: Runs) -> tuple[np.ndarray, np.ndarray]:
@@ -175,7 +177,7 @@ def endpoint_table(cohort: Cohort, rule: Threshold) -> pd.DataFrame:
         absent; and ``confirmed``, the time of the run's last reading. A relative rule adds
         ``baseline``, ``nadir`` or ``peak``, as it stood at the endpoint or else at the end.
     """
-    runs = _checked(cohort, rule)
+    cohort, runs = _checked(cohort, rule)
     _, pending = _standing(cohort, runs)
     dated = runs.confirmed if rule.dating == "confirmation" else runs.first
     times = {"left": np.fmax(runs.before, cohort.entry_time)} if rule.dating == "interval" else {}
@@ -217,7 +219,8 @@ def derive_endpoint(
         Another event keeps its status unless the endpoint is dated before it.
     """
     event = event_name(event)
-    return end_records(cohort, rule, _checked(cohort, rule), event, backdate)
+    cohort, runs = _checked(cohort, rule)
+    return end_records(cohort, rule, runs, event, backdate)
 
 
 def end_records(cohort: Cohort, rule: Threshold, runs: Runs, event: str, backdate: bool) -> Cohort:

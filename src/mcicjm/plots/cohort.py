@@ -10,6 +10,7 @@ import pandas as pd
 
 from mcicjm import results
 from mcicjm.data import CENSORED, Cohort
+from mcicjm.data.additions import with_readings
 from mcicjm.design.frames import Clock, label
 from mcicjm.design.model import require_cohort
 from mcicjm.errors import DataError
@@ -103,6 +104,7 @@ def trajectories(
     from matplotlib.collections import LineCollection
 
     require_cohort(cohort)
+    cohort = with_readings(cohort, column)
     readings, groups = cohort.readings(column), _groups(cohort, by)
     subject, time, height = cohort.visit_subject, cohort.visit_time, heights(readings)
     measured = np.unique(subject[readings.observed])
