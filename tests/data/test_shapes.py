@@ -390,9 +390,25 @@ def test_exact_times_are_no_planned_exams():
     model = jm.JointModel(events={"onset": jm.HiddenEvent("1", jm.Exponential(), sensitivity=1)})
     fit = model.at({("onset", "log_rate"): np.log(0.4)}, cohort)
     for check in (jm.score_exams, jm.predictive_check):
-        with pytest.raises(DataError, match="Use event_residuals"):
+        with pytest.raises(DataError, match="use event_residuals"):
             check(fit, cohort)
     assert jm.event_residuals(fit, cohort)["residual"][1] == pytest.approx(1 - 0.8, abs=1e-4)
+
+
+def test_intervals_are_validated_only_from_entry():
+    """A negative exam by a later landmark would give away that the next was positive."""
+    onset = np.random.default_rng(0).exponential(4, 1000)
+    left = np.floor(onset).clip(0, 6)
+    table = pd.DataFrame(
+        {"id": range(1000), "left": left, "right": np.where(onset < 6, left + 1, nan)}
+    )
+    cohort = Cohort.from_intervals(table, event="onset")
+    model = jm.JointModel(events={"onset": jm.HiddenEvent("1", jm.Exponential(), sensitivity=1)})
+    fit = model.at({("onset", "log_rate"): np.log(1 / 4)}, cohort)
+    with pytest.raises(DataError, match="validate from the time of entry"):
+        jm.validate(fit, cohort, landmark=2, horizons=2)
+    ratio = jm.validate(fit, cohort, 0, 3).set_index("measure").loc["observed_expected", "estimate"]
+    assert ratio == pytest.approx(np.mean(onset < 3) / (1 - np.exp(-3 / 4)), abs=0.01)
 
 
 def test_keeping_takes_masks_and_not_positions(tables):

@@ -21,6 +21,7 @@ from mcicjm.errors import DataError, ModelError, Problems, first_few
 from mcicjm.spec import By, Description, HiddenEvent
 
 NO_EXAM = 2  # in the table of log chances, after those of starting healthy and ill
+_FEWEST_INTERVALS = 10  # with no second negative exam in anybody, which chance would not give
 
 
 def align(model: Description, cohort: Cohort) -> Cohort:
@@ -73,11 +74,20 @@ def refuse_intervals_as_exact(model: Description, cohort: Cohort) -> None:
 
 
 def require_planned_exams(cohort: Cohort) -> None:
-    """For checks that take the exams' times to be chosen without knowledge of their results."""
-    if (exact := ~np.isnan(cohort.exact_widths)).any():
+    """Refuse intervals where a subject's exams so far must say nothing of those to come.
+
+    An interval keeps only the last negative exam, so that one is known to be the last.
+    """
+    negatives, positives = (
+        np.bincount(cohort.exam_subject[cohort.exam_positive == result], minlength=len(cohort))
+        for result in (False, True)
+    )
+    only_ends = negatives.max() == 1 and np.sum(negatives * positives > 0) >= _FEWEST_INTERVALS
+    if only_ends or not np.isnan(cohort.exact_widths).all():
         raise DataError(
-            f"The hidden event of id {first_few(cohort.ids[exact])} has an exact time, and this "
-            "check needs exams that were planned. Use event_residuals, check_hazards or validate."
+            "The exams are the ends of intervals, or exact times, so they do not show what was "
+            "known at an earlier time. Make a Cohort with every exam that was held. Or use "
+            "event_residuals, check_hazards and loo, or validate from the time of entry."
         )
 
 

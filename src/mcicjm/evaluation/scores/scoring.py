@@ -15,6 +15,7 @@ from mcicjm.data import Cohort
 from mcicjm.data.endpoints import replay
 from mcicjm.data.rearranging import until_a_pause
 from mcicjm.data.times import snap
+from mcicjm.design.exams import require_planned_exams
 from mcicjm.errors import DataError, ModelError, first_few, suggest
 from mcicjm.evaluation.scores import model_chances
 from mcicjm.evaluation.scores.judging import WEIGHT, judge
@@ -134,6 +135,8 @@ class Request:
         for number, (idata, whole) in enumerate(parts):
             cohort = until_a_pause(whole, start)
             at = Landmarks.of(idata, cohort, start)
+            if at.design.model.hidden and (cohort.entry_time < start).any():
+                require_planned_exams(cohort)
             ends = at.grid(self.times, self.horizons, past=True)
             if np.ptp(ends, axis=0).any() or not len(ends := ends[0, ends[0] > start]):
                 raise ModelError(

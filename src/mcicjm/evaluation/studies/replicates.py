@@ -62,7 +62,8 @@ class Replicator:
 
     def __init__(self, design: Design, cohort: Cohort) -> None:
         model, event = design.model, design.hidden_event
-        require_planned_exams(cohort)
+        if event is not None:
+            require_planned_exams(cohort)
         entrants = Entrants.read(design, cohort.assume_watched(), None)
         cohort = cohort.take(entrants.order)
         statuses = np.full(len(cohort), None) if cohort.status is None else cohort.status
