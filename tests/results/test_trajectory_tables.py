@@ -187,6 +187,14 @@ def test_fitted_trajectories_use_each_draw_of_the_gaps(gaps):
         jm.fitted_trajectories(fit, handmade.cohort())
 
 
+def test_gaps_are_read_by_subject_and_time_in_any_order(gaps):
+    fit, data = gaps
+    turned = fit.isel({d: slice(None, None, -1) for d in fit["subject_draws"].dims if "gap" in d})
+    assert not turned.identical(fit)
+    tables = (jm.fitted_trajectories(own, data, by_draw=True) for own in (fit, turned))
+    assert_allclose(*(table["value"] for table in tables))
+
+
 def test_mean_trajectory_with_modelled_covariates(gaps):
     table = jm.mean_trajectory(gaps[0], {"age": 50, "dose": 3}, [1, 2])
     assert table[["arm", "sign"]].iloc[0].tolist() == ["new", 0]

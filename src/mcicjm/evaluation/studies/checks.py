@@ -129,7 +129,7 @@ def _has_seen(idata: xr.DataTree, cohort: Cohort) -> bool:
         return False
     try:
         FittedDraws(idata, 1).positions(cohort)
-    except DataError:
+    except InputError:
         return False
     return True
 
