@@ -205,6 +205,16 @@ def test_questions_in_threads_have_the_answers_in_turn(fit, cohort):
         pd.testing.assert_frame_equal(alone, other, rtol=1e-12)
 
 
+@pytest.mark.filterwarnings("ignore::mcicjm.ConvergenceWarning")
+def test_comparisons_in_threads_leave_warnings_audible(fit, cohort):
+    """Each swaps the process's handling of warnings, and would put back another's."""
+    filters, show = list(warnings.filters), warnings._showwarnmsg_impl
+    calls = [lambda: jm.compare({"only": fit}, cohort, draws=100, samples=16)]
+    for alone, other in in_turn_and_in_threads(calls, 3):
+        pd.testing.assert_frame_equal(alone, other, rtol=1e-12)
+    assert (warnings.filters, warnings._showwarnmsg_impl) == (filters, show)
+
+
 def test_an_open_pymc_model_is_left_alone(model, cohort, quick):
     outside = quick(model, cohort)
     with pm.Model("mine", coords={"subject": ["a", "b"]}) as mine:

@@ -32,6 +32,7 @@ from mcicjm.prediction.landmarks import Landmarks
 from mcicjm.prediction.steps import Steps
 from mcicjm.results.curves import choose
 from mcicjm.results.scales import original_column
+from mcicjm.runtime import TURN
 from mcicjm.spec.seeds import Seed
 
 if TYPE_CHECKING:
@@ -121,7 +122,7 @@ def patient(
             inset = panel.inset_axes(place, sharex=panel, sharey=insets.get(name))
             more: dict[str, Any] = {"marker": name, "scale": "original", "visit": visit}
             # The curve spans the axis, and only an end that the user chose is warned of.
-            with warnings.catch_warnings(action="ignore", category=ExtrapolationWarning):
+            with TURN, warnings.catch_warnings(action="ignore", category=ExtrapolationWarning):
                 curve = predict_marker(idata, cohort, time, times, **more, **options)
             _draw_marker(inset, at, name, curve, label=panel is panels[0])
             insets[name] = inset

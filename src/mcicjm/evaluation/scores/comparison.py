@@ -22,6 +22,7 @@ from mcicjm.evaluation.scores.outcomes import (
 from mcicjm.fits import design_of
 from mcicjm.fits.totals import require_fitted
 from mcicjm.prediction.landmarks import time_scale
+from mcicjm.runtime import TURN
 
 if TYPE_CHECKING:
     from arviz_stats.utils import ELPDData
@@ -118,7 +119,7 @@ def _smoothed(scored: xr.DataTree) -> Any:
         # psislw negates its input. Thinned draws are nearly independent.
         found, pareto_k[varies] = values[..., varies].azstats.psislw(dim=["chain", "draw"], r_eff=1)
         log_weights[..., varies] = found.transpose(*values.dims)
-    with warnings.catch_warnings():
+    with TURN, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Estimated shape parameter|The point-wise LOO")
         return arviz_stats.loo(
             scored, pointwise=True, reff=1.0, log_weights=log_weights, pareto_k=pareto_k
@@ -218,7 +219,7 @@ def compare(
     options: Any = {"part": part, "draws": draws, "samples": samples, "random_seed": random_seed}
     for label, fit in fits.items():
         if isinstance(fit, xr.DataTree) and cohort is not None:
-            with warnings.catch_warnings(record=True) as caught:
+            with TURN, warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always")
                 results[label] = loo(fit, cohort, **options)
             for found in caught:

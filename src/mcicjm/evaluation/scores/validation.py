@@ -30,6 +30,7 @@ from mcicjm.evaluation.scores.scoring import Kind, Request, Weights
 from mcicjm.evaluation.scores.stacking import Stack
 from mcicjm.fits.format import SUBJECTS, design_of, id_coordinate
 from mcicjm.model import JointModel
+from mcicjm.runtime import TURN
 from mcicjm.spec.seeds import generator, whole_seed
 
 if TYPE_CHECKING:
@@ -103,7 +104,7 @@ def _fit_without(
 def _require_scorable(model: JointModel, cohort: Cohort, label: str, left_out: np.ndarray) -> None:
     """Refuse, before any fit, subjects that a fit of the others could not score."""
     rest = cohort.take(np.delete(np.arange(len(cohort)), left_out))
-    with warnings.catch_warnings(action="ignore"):  # the fit and the scores give their own
+    with TURN, warnings.catch_warnings(action="ignore"):  # the fit and the scores give their own
         try:
             design, _ = Design.learn(model, rest)
         except InputError as error:

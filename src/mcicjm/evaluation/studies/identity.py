@@ -15,6 +15,7 @@ from mcicjm.errors import InputError
 from mcicjm.fits.plain_tables import encode
 from mcicjm.fits.stamps import checksum
 from mcicjm.model import JointModel
+from mcicjm.runtime import TURN
 from mcicjm.spec import to_plain
 from mcicjm.spec.base import Spec
 from mcicjm.spec.user_code import code_digest, is_ours
@@ -24,7 +25,7 @@ _NO_EFFECT = ("cores", "progress", "random_seed")  # the study sets these for ea
 
 def cohort_digest(cohort: Cohort) -> int:
     """Of its tables, and of all that it was told about them, such as assay limits."""
-    with warnings.catch_warnings(action="ignore"):  # of cells that are known only by their text
+    with TURN, warnings.catch_warnings(action="ignore"):  # of cells known only by their text
         return checksum([json.dumps(encode(cohort))])
 
 
@@ -71,6 +72,6 @@ def _added(extend: Callable[..., Any], model: JointModel, cohort: Cohort) -> str
         found.append(additions_digest(built, own, pm.logp))
         raise _Built
 
-    with contextlib.suppress(_Built, InputError), warnings.catch_warnings(action="ignore"):
+    with contextlib.suppress(_Built, InputError), TURN, warnings.catch_warnings(action="ignore"):
         model.fit(cohort, extend=look, progress=False)
     return found[0] if found else None
