@@ -138,14 +138,15 @@ class _Repeated(Hazard):
         self._copies = copies
 
     def nodes(self, table: Table, panels: Panels, happened: np.ndarray | None = None) -> Nodes:
-        count, copies = len(panels.case) // self._copies, self._copies
-        first = dataclasses.replace(panels, case=panels.case[:count], time=panels.time[:count])
-        nodes = super().nodes(table, first, happened)
-        blocks = np.tile(nodes.blocks, (copies, 1))
-        blocks[:, 0] = np.repeat(panels.case, len(blocks) // max(len(panels.case), 1))
-        panels = dataclasses.replace(panels, time=np.tile(nodes.panels.time, (copies, 1)))
-        first_weight = np.tile(nodes.first_weight, copies)
-        return dataclasses.replace(nodes, panels=panels, blocks=blocks, first_weight=first_weight)
+        copies = self._copies
+        count, segments = len(panels.case) // copies, (len(panels.starts) - 1) // copies
+        by_panel = ("case", "lower", "upper", "time", "weights")
+        first = dataclasses.replace(
+            panels,
+            starts=panels.starts[: segments + 1],
+            **{name: getattr(panels, name)[:count] for name in by_panel},
+        )
+        return super().nodes(table, first, happened).repeated(copies, len(table) // copies)
 
 
 class Replicas:
