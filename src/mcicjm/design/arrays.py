@@ -125,10 +125,14 @@ def make_timeline(design: Design, table: Table, splits: np.ndarray, order: int) 
         name: design.hazards[name].nodes(
             table, shared_panels(design, [name], table, waited, splits, order, stretch=4.0)
         )
-        for name in design.selecting_events()
-        if (waited.upper > waited.lower).any()
+        for name in selecting_entrants(design, cohort)
     }
     return Timeline(steps, nodes, splits, before_entry)
+
+
+def selecting_entrants(design: Design, cohort: Cohort) -> list[str]:
+    """The events that select this cohort's subjects: none, unless someone enters late."""
+    return design.selecting_events() if (cohort.entry_time > design.clock.start).any() else []
 
 
 def shared_panels(

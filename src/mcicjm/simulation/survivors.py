@@ -9,6 +9,7 @@ import numpy as np
 
 from mcicjm.data import CENSORED, Cohort
 from mcicjm.design import Design, make_arrays
+from mcicjm.design.arrays import selecting_entrants
 from mcicjm.simulation.readings import Draw
 
 # How much of the current point each proposal keeps: long steps, and short ones for rare survivors.
@@ -24,7 +25,7 @@ class Survivors:
 
     def __init__(self, design: Design, cohort: Cohort) -> None:
         self._log_weight = None
-        late = design.selecting_events() and (cohort.entry_time > design.clock.start).any()
+        late = selecting_entrants(design, cohort)
         predicted = [o for o in design.covariates.values() if o.predictors[0].loadings]
         if not (late or predicted):
             return
