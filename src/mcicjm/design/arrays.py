@@ -58,12 +58,16 @@ class Arrays:
         return np.asarray(self.table.cohort.status == event)[self.table.subject].astype(float)
 
     def with_quadrature(self, splits: np.ndarray, order: int = 7) -> Arrays:
-        timeline = make_timeline(self.design, self.table, splits, order)
+        selection = bool(self.timeline.before_entry)
+        timeline = make_timeline(self.design, self.table, splits, order, selection)
         return dataclasses.replace(self, timeline=timeline)
 
 
-def make_arrays(design: Design, cohort: Cohort) -> Arrays:
-    """The arrays of a cohort that ``Design.learn`` or ``Design.conform`` has returned."""
+def make_arrays(design: Design, cohort: Cohort, selection: bool = True) -> Arrays:
+    """The arrays of a cohort that ``Design.learn`` or ``Design.conform`` has returned.
+
+    Without ``selection`` they lack the time before entry, and serve only given the random effects.
+    """
     table, problems = design.table(cohort), Problems()
     observed = {}
     for name, outcome in design.markers.items():
@@ -94,12 +98,14 @@ def make_arrays(design: Design, cohort: Cohort) -> Arrays:
     with problems.collect():
         covariates = products(list(design.catalogue.covariates), table.cases())
     with problems.collect():
-        timeline = make_timeline(design, table, np.zeros(len(table), int), order=7)
+        timeline = make_timeline(design, table, np.zeros(len(table), int), 7, selection)
     problems.raise_any()
     return Arrays(design, table, covariates, rows, found_gaps, timeline)
 
 
-def make_timeline(design: Design, table: Table, splits: np.ndarray, order: int) -> Timeline:
+def make_timeline(
+    design: Design, table: Table, splits: np.ndarray, order: int, selection: bool = True
+) -> Timeline:
     cohort, hidden = table.cohort, design.model.hidden
     # A hazard that changes at onset is integrated together with that of onset, on its panels.
     coupled = [name for name, hazard in design.hazards.items() if hazard.has_onset]
@@ -126,6 +132,7 @@ def make_timeline(design: Design, table: Table, splits: np.ndarray, order: int) 
             table, shared_panels(design, [name], table, waited, splits, order, stretch=4.0)
         )
         for name in selecting_entrants(design, cohort)
+        if selection
     }
     return Timeline(steps, nodes, splits, before_entry)
 

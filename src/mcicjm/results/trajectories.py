@@ -158,7 +158,7 @@ def fitted_trajectories(
 
     tables: dict[str, list[pd.DataFrame]] = {name: [] for name in markers}
     for positions in np.array_split(np.arange(len(cohort)), parts):
-        arrays = make_arrays(design, cohort.take(positions))
+        arrays = make_arrays(design, cohort.take(positions), selection=False)
         frames = {n: _frame(arrays, n, grid, at_visits or bool(by_visit[n])) for n in markers}
         curves = _evaluate(arrays, frames, fitted.of(arrays), scale)
         for name, frame in frames.items():

@@ -164,7 +164,8 @@ class _Chunk:
     def __init__(self, design: Design, cohort: Cohort, horizon: float) -> None:
         from mcicjm.likelihood import Evaluator
 
-        self._evaluator, count = Evaluator(make_arrays(design, cohort)), len(cohort)
+        self._evaluator = Evaluator(make_arrays(design, cohort, selection=False))
+        count = len(cohort)
         everything = Segments(np.arange(count), cohort.entry_time, np.full(count, horizon))
         self._coarse = self._curves(everything, splits=0)
 

@@ -64,7 +64,8 @@ def marker_residuals(
 
     design, rng = design_of(idata), generator(random_seed)
     markers, cohort = choose("marker", marker, design.markers), design.conform(cohort)
-    arrays, fitted = make_arrays(design, cohort), draws_for(idata, cohort, draws, rng)
+    arrays = make_arrays(design, cohort, selection=False)
+    fitted = draws_for(idata, cohort, draws, rng)
     at, evaluator, k = fitted.of(arrays), Evaluator(arrays), rng.integers(len(fitted.vectors))
     gaps, tables = [evaluator.graph.completed[name] for name in at.completed], []
     for name in markers:
@@ -159,7 +160,8 @@ def event_residuals(
     if getattr(cohort, "status", "") is None:
         raise DataError("Residuals of events need each subject's status. Give it in subjects.")
     cohort = design.conform(cohort)
-    arrays, fitted = make_arrays(design, cohort), draws_for(idata, cohort, draws, rng)
+    arrays = make_arrays(design, cohort, selection=False)
+    fitted = draws_for(idata, cohort, draws, rng)
     at, evaluator = fitted.of(arrays), Evaluator(arrays)
     gaps = [evaluator.graph.completed[name] for name in at.completed]
     log_likelihood = evaluator.function([evaluator.density.of_events()], gaps)
