@@ -164,6 +164,14 @@ def changed(table, column, row, change):
     return planted.cohort(tables)
 
 
+def with_a_pause():
+    cohort = planted.cohort()
+    first = np.flatnonzero(cohort.visit_time >= cohort.entry_time[cohort.visit_subject])[0]
+    return cohort.with_column(
+        "measurements", "not_at_risk", np.arange(len(cohort.visit_time)) == first
+    )
+
+
 HIGH = planted.tables()[1].y.nlargest(2).index.tolist()
 OTHERS = {
     "a reading": lambda: changed(1, "y", HIGH[0], lambda y: 1.001 * y),
@@ -175,6 +183,7 @@ OTHERS = {
     "two outcomes exchanged": lambda: changed(0, "status", [3, 5], lambda x: x.to_numpy()[::-1]),
     "two entries": lambda: changed(0, "entry", [3, 4], lambda x: x + np.array([-0.01, 0.01])),
     "two exams": lambda: changed(2, "time", [3, 4], lambda x: x + np.array([-0.01, 0.01])),
+    "a time not at risk": with_a_pause,
     "two ids exchanged": lambda: planted.cohort(
         [t.replace({"MRN-77003": "MRN-77004", "MRN-77004": "MRN-77003"}) for t in planted.tables()]
     ),

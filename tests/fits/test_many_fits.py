@@ -3,6 +3,7 @@
 import datetime
 import decimal
 import json
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -77,6 +78,15 @@ def test_what_cannot_be_saved_says_what_to_do(validation, tmp_path):
     with pytest.raises(jm.ModelError, match="True or False"):
         jm.save(planted.fit(), tmp_path / "fit.nc", subjects="no")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_cohort_that_was_saved_in_format_2_still_opens():
+    """Its fields are those of private classes, so a change to them needs a migration."""
+    found = decode(json.loads((Path(__file__).parent / "format2_cohort.json").read_text()))
+    expected = jm.Cohort.from_dates(*study.dated(study.tables()), **study.DATES).take([1, 2])
+    for table in ("subjects", "measurements", "exams"):
+        assert_frame_equal(getattr(found, table), getattr(expected, table))
+    np.testing.assert_array_equal(found.origin, expected.origin)
 
 
 def test_a_cohort_keeps_its_limits_rules_and_watches():

@@ -65,6 +65,8 @@ def _facts(design: Design, cohort: Cohort) -> Iterator[tuple[np.ndarray, np.ndar
             yield visitor[rows], turn(cohort.visit_time[rows]) + angle[rows]
         else:
             yield everyone, angle
+    pauses = cohort.pauses
+    yield from ((pauses.subject, turn(ends)) for ends in (pauses.start, pauses.stop))
 
 
 def _numbered(values: np.ndarray) -> np.ndarray:
