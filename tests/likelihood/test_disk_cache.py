@@ -67,7 +67,10 @@ def test_a_full_disk_names_the_setting_and_leaves_no_wrong_code(folder, monkeypa
 
 def test_a_folder_that_cannot_be_made_names_the_setting_which_then_works(tmp_path):
     def load(folder):
-        code = "import mcicjm.likelihood"
+        code = (
+            "import mcicjm as jm; cohort = jm.Cohort(*jm.datasets.load_pbc());"
+            "jm.JointModel({'a': jm.Marker('albumin ~ 1')}).prior_table(cohort)"
+        )
         settings = os.environ | {"PYTENSOR_FLAGS": f"base_compiledir={folder}"}
         return subprocess.run([sys.executable, "-c", code], env=settings, capture_output=True)
 
@@ -77,3 +80,4 @@ def test_a_folder_that_cannot_be_made_names_the_setting_which_then_works(tmp_pat
     assert "PYTENSOR_FLAGS=base_compiledir=" in message
     assert load(tmp_path / "cache").returncode == 0
     assert (tmp_path / "cache" / "numba").is_dir()
+    assert not list(tmp_path.rglob("*.cpp"))  # Damage to PyTensor's C++ modules is not mended.

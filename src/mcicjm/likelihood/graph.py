@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
+from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.mode import Mode
+from pytensor.compile.rewriting import inline_ofg_node
 from pytensor.graph.rewriting.basic import in2out, node_rewriter
 from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 from pytensor.link.basic import PerformLinker
@@ -32,11 +34,17 @@ def _softplus_on_arrays(fgraph: Any, node: Any) -> list[Tensor]:
     return [pt.maximum(x, 0) + pt.log1p(pt.exp(-pt.abs(x)))]
 
 
+@node_rewriter([OpFromGraph])
+def _inline(fgraph: Any, node: Any) -> list[Any]:
+    """An inner graph, such as that which draws from a half-t, would be compiled as C++."""
+    return inline_ofg_node(node)
+
+
 # PyTensor's other linkers build and cache a C++ module, even where they do not use it.
 INTERPRETED = Mode(
     PerformLinker(allow_gc=True),
     RewriteDatabaseQuery(include=["merge", "minimum_compile"]),
-).register((in2out(_softplus_on_arrays, name="softplus_on_arrays"), 1))
+).register((in2out(_inline, _softplus_on_arrays, name="for_interpreting"), 1))
 
 
 def interpret(inputs: Sequence[Any], outputs: Sequence[Any]) -> Callable[..., list[np.ndarray]]:
