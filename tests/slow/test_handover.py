@@ -57,9 +57,9 @@ def p_values(hidden, extra, seeds):
 
 @KINDS
 def test_size_of_the_checks_of_a_hazard(hidden):
-    found = p_values(hidden, None, range(100))
+    found = p_values(hidden, None, 1000 * (1 + hidden) + np.arange(150))
     print((found < 0.05).sum(), found.mean())
-    assert ((found < 0.05).sum() <= 11).all()
+    assert ((found < 0.05).mean() <= 0.1).all()
     assert all(stats.kstest(found[test], "uniform").pvalue > 0.005 for test in found)
 
 
