@@ -1,11 +1,15 @@
-"""Accidents that need everything compiled anew, in a cache of their own."""
+"""Accidents whose tests must compile much anew."""
 
 import os
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+from inference.test_user_classes import COHORT, family
+
+import mcicjm as jm
 
 pytestmark = pytest.mark.slow
 TESTS = Path(__file__).parents[1]
@@ -40,3 +44,15 @@ def test_a_fit_rebuilds_a_truncated_cache(tmp_path):
         for file in filter(Path.is_file, tmp_path.rglob(pattern)):
             os.truncate(file, file.stat().st_size // 2)
         assert run(tmp_path, "-c", FIT) == first
+
+
+@pytest.mark.filterwarnings("ignore::mcicjm.ConvergenceWarning")
+def test_a_fit_is_compiled_from_a_familys_new_code():
+    def spread(divisor):
+        model = jm.JointModel({"a": jm.Marker("albumin ~ 1", "0", family(divisor=divisor)())})
+        fit = model.fit(COHORT, random_seed=1, progress=False)
+        return float(fit.posterior.a_coef.std())
+
+    # The density is a normal's, whose variance is half the divisor.
+    expected = np.sqrt(np.array([0.02, 0.08]) / 2 / len(COHORT.measurements))
+    assert [spread(0.02), spread(0.08)] == pytest.approx(expected, rel=0.1)
