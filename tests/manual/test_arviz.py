@@ -13,6 +13,7 @@ def test_arviz_calls_work_on_the_readmes_model(request):
     namespace = {"az": az}
     with capped():
         exec(python_blocks(ROOT / "README.md")[0], namespace)
+        namespace["fit"] = namespace["idata"].copy()
         for page, block in blocks:
             exec(compile(block, page, "exec"), namespace)
     assert len(az.summary(namespace["idata"])) > az.rcParams["plot.max_subplots"]

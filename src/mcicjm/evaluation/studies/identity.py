@@ -15,7 +15,7 @@ from mcicjm.errors import InputError
 from mcicjm.fits.plain_tables import encode
 from mcicjm.fits.stamps import checksum
 from mcicjm.model import JointModel
-from mcicjm.runtime import TURN
+from mcicjm.runtime import TURN, importing
 from mcicjm.spec import to_plain
 from mcicjm.spec.base import Spec
 from mcicjm.spec.user_code import code_digest, is_ours
@@ -60,16 +60,16 @@ class _Built(Exception):
 
 def _added(extend: Callable[..., Any], model: JointModel, cohort: Cohort) -> str | None:
     """A digest of what it adds to this model, if the model suits the cohort."""
-    import pymc as pm
-
-    from mcicjm.likelihood.additions import additions_digest
+    with importing():
+        from mcicjm.likelihood import additions  # isort: skip
+        import pymc as pm
 
     found = []
 
     def look(built: pm.Model) -> None:
         own = set(built.named_vars)
         extend(built)
-        found.append(additions_digest(built, own, pm.logp))
+        found.append(additions.additions_digest(built, own, pm.logp))
         raise _Built
 
     with contextlib.suppress(_Built, InputError), TURN, warnings.catch_warnings(action="ignore"):
