@@ -417,3 +417,28 @@ def test_keeping_takes_masks_and_not_positions(tables):
     assert cohort.keeping(visits=early.astype(int)).visit_time.tolist() == [-0.5, 0]
     with pytest.raises(DataError, match="True or False for each of the 7 rows"):
         cohort.keeping(visits=np.flatnonzero(early))
+
+
+def test_leaving_out_visits_keeps_the_time_not_at_risk(episodes):
+    visits = pd.DataFrame({"id": list("abcc"), "time": [1, 1, 0, 2], "y": [5.0, 6, 7, 8]})
+    cohort = Cohort.from_episodes(episodes, visits.assign(sex=[0, 1, 1, 1]))
+    kept = cohort.keeping(visits=cohort.measurements["y"] < 8)
+    assert np.array(kept.pauses).tolist() == [[2], [1], [2.5]]
+    assert kept.measurements["y"].dropna().tolist() == [5, 6, 7]
+    assert kept.variable("sex")[1].tolist() == [0, 1, 1]
+
+
+def test_a_baseline_form_in_a_row_with_no_time():
+    subjects = pd.DataFrame({"id": [1, 2], "end": [3.0, 4], "status": [1, 0], "age": [60, 70]})
+    visits = pd.DataFrame({"id": [1, 1, 2], "time": [0.0, 1, 0], "y": [1.0, 2, 3]})
+    cohort = Cohort.from_table(shuffled(pd.concat([subjects, visits])), exit_time="end")
+    tidy = Cohort(subjects, visits, exit_time="end")
+    pd.testing.assert_frame_equal(cohort.subjects, tidy.subjects, check_dtype=False)
+    pd.testing.assert_frame_equal(cohort.measurements[list(visits)], visits)
+
+
+def test_exact_times_beside_times_in_single_precision():
+    subjects = pd.DataFrame({"id": [1, 2, 3], "left": [2.0, 1, 3], "right": [2.0, 2, None]})
+    visits = pd.DataFrame({"id": [1], "time": np.float32([1])})
+    cohort = Cohort.from_intervals(subjects, visits, event="onset")
+    np.testing.assert_allclose(cohort.exact_widths, [2e-8, nan, nan], rtol=1e-6)

@@ -199,3 +199,35 @@ def test_visits_on_a_longer_clock_are_not_told_to_be_dropped(tables):
     with pytest.raises(jm.DataError, match="seem to differ in origin or unit") as caught:
         jm.Cohort(subjects, measurements.assign(time=measurements["time"] * 365.25))
     assert 'after_exit="drop"' not in str(caught.value)
+
+
+def test_early_events_and_late_entries_in_a_trial_are_not_wild():
+    rng = np.random.default_rng(0)
+    subjects = pd.DataFrame({"id": range(100), "time": rng.normal(5, 0.05, 100), "status": 0})
+    subjects["entry"] = rng.uniform(0.1, 0.11, 100)
+    subjects.loc[:2, ["time", "status"]] = [[1, 1], [2, 1], [3, 1]]
+    subjects.loc[3, ["entry", "time"]] = 4, 7
+    model = jm.JointModel(events={"death": jm.Event("1", jm.Exponential())})
+    assert len(model.prior_table(jm.Cohort(subjects, entry_time="entry"))) == 1
+    with pytest.raises(jm.DataError, match="'time' has a wild value"):
+        model.prior_table(jm.Cohort(spoilt(subjects, "time", [1826], [9]), entry_time="entry"))
+
+
+def test_a_few_who_are_very_ill_are_not_wild():
+    creatinine = np.random.default_rng(0).lognormal(0, 0.2, 100).round(1)
+    assert not wild_values(np.r_[creatinine, 5.5, 7.2]).any()
+    assert np.flatnonzero(wild_values(np.r_[creatinine, 88.0])).tolist() == [100]
+
+
+@pytest.mark.parametrize("other", ["dbp", "care_unit", "insulin_units", "unit"])
+def test_a_column_that_goes_with_the_marker_names_no_tests(other):
+    rng, who = np.random.default_rng(0), np.arange(100).repeat(6)
+    level = rng.normal(0, 15, 100)[who]
+    visits = pd.DataFrame({"id": who, "time": np.tile([0, 0, 1, 1, 2, 2], 100)})
+    visits["sbp"] = 130 + level + rng.normal(0, 5, 600)
+    numbers, wards = rng.normal(80 + level / 2, 3).round(), "ward " + (who // 4).astype(str)
+    cohorts = (
+        jm.Cohort(pd.DataFrame({"id": range(100)}), own)
+        for own in (visits, visits.assign(**{other: wards if other.endswith("unit") else numbers}))
+    )
+    pd.testing.assert_frame_equal(*map(marker("sbp ~ time").prior_table, cohorts))

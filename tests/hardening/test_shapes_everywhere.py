@@ -50,8 +50,10 @@ def result(name, make):
     return call(name, study.Case(make(), fit, study.model(), loo=loo))
 
 
-# The one call that returns the tables shows the episodes' rows.
-CASES = [(m, n) for m in TWINS for n in CALLS if (m, n) != (episodes, "derive_endpoint")]
+# The one call that returns the tables shows the episodes' rows. And an exam is predicted from
+# that day's measurements, but not from its own columns.
+DIFFERENT = {(episodes, "derive_endpoint"), (read_at_exams, "score_exams")}
+CASES = [(m, n) for m in TWINS for n in CALLS if (m, n) not in DIFFERENT]
 
 
 @pytest.mark.parametrize(("make", "name"), CASES)

@@ -17,6 +17,7 @@ from mcicjm.data.dates import records_from_dates
 from mcicjm.data.endings import Dates
 from mcicjm.data.episodes import records_from_episodes
 from mcicjm.data.intervals import records_from_intervals
+from mcicjm.data.joining import with_pauses_of
 from mcicjm.data.merged import records_from_table
 from mcicjm.data.outcomes import CENSORED, event_name, read_status
 from mcicjm.data.records import Records, Rows
@@ -321,11 +322,12 @@ class Cohort(Contents):
         return self._of(self._records.until(time_for_each("landmark", landmark, len(self))))
 
     def keeping(self, *, visits: ArrayLike | None = None, exams: ArrayLike | None = None) -> Self:
-        """The same subjects and outcomes, with only the visits and exams that masks select."""
+        """The same subjects, outcomes and time at risk, with the visits and exams masks select."""
         records = self._records
         kept_visits = records.visits.take(read_mask("visits", visits, len(records.visits)))
         kept_exams = records.exams.take(read_mask("exams", exams, len(records.exams)))
-        return self._of(dataclasses.replace(records.with_visits(kept_visits), exams=kept_exams))
+        kept = with_pauses_of(records.with_visits(kept_visits), records)
+        return self._of(dataclasses.replace(kept, exams=kept_exams))
 
     def without_exams(self) -> Self:
         """The cohort with no exams, so that a day of detection can be fitted as an exact time."""

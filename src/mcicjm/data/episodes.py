@@ -14,7 +14,7 @@ from mcicjm.data.constants import Constancy, one_row_each
 from mcicjm.data.joining import join_visits
 from mcicjm.data.outcomes import CENSORED, read_status
 from mcicjm.data.pauses import NOT_AT_RISK, refuse_events_in_pauses
-from mcicjm.data.records import Records, Rows, tally
+from mcicjm.data.records import Lifted, Records, Rows, tally
 from mcicjm.data.tables import Table, is_single_precision
 from mcicjm.data.times import ROUNDING, SINGLE_ROUNDING, snap
 from mcicjm.errors import DataError, Problems, first_few
@@ -41,6 +41,11 @@ class _Episodes:
     @property
     def last(self) -> np.ndarray:
         return np.diff(self.subject, append=-1) != 0
+
+    @property
+    def lasting(self) -> np.ndarray:
+        """A row of no length is over before anything that it sets can have an effect."""
+        return (self.stop > self.start) | self.last
 
 
 def records_from_episodes(
@@ -72,7 +77,8 @@ def records_from_episodes(
     # The statuses are labels by now, which the user's codes might read a second time.
     options = replace(options, codes=None, censored=CENSORED)
     records = check_tables(pd.DataFrame(subjects), *frames[1:], options)
-    if both := [name for name in changing if name in records.names("measurements")]:
+    measured = records.names("measurements")
+    if both := [name for name in changing if name in measured]:
         raise DataError(
             f"{first_few(both)} changes between episodes, and is also a column of measurements. "
             "Drop it from episodes if it was measured and then carried forward, and from "
@@ -87,7 +93,31 @@ def records_from_episodes(
         changes = replace(changes, subject=place[changes.subject])
         records = join_visits(records, changes.take(np.lexsort((changes.time, changes.subject))))
         refuse_events_in_pauses(records)
-    return replace(records, notes=(*table.notes, *notes, *records.notes))
+    starts = Rows.at(place[rows.subject[rows.lasting]], rows.start[rows.lasting])
+    lifted = Lifted(tuple(x for x in records.names("subjects") if x not in measured), starts)
+    notes = [*table.notes, *notes, *records.notes]
+    return replace(records, notes=tuple(notes), lifted=lifted, of_episodes=tuple(changing))
+
+
+def refuse_empty_episodes(records: Records, name: str) -> None:
+    """An empty cell of a visit is no change, but that of an episode is a value that is unknown."""
+    if name not in records.of_episodes:
+        return
+    column, visits, starts = (
+        records.column("measurements", name),
+        records.visits,
+        records.lifted.rows,
+    )
+    key, known = visits.subject + 1j * visits.time, ~column.missing
+    begun = pd.Series(known).groupby(visits.subject).cummax().to_numpy()
+    empty = begun & np.isin(key, starts.subject + 1j * starts.time) & ~np.isin(key, key[known])
+    replace(column, table="episodes").refuse(
+        empty,
+        "is missing",
+        f"step({name}) needs its value in each episode. Give it, or a label such as 'unknown'. If "
+        "an empty cell means no change, sort by start and fill them with "
+        f"episodes.groupby({records.roles.id!r})[{name!r}].ffill().",
+    )
 
 
 def _read(frame: Any, start: str, stop: str, options: Options) -> _Episodes:
@@ -157,8 +187,7 @@ def _up_to_first_event(rows: _Episodes, after_event: str, name: str, notes: list
 def _changes(rows: _Episodes, names: list[str]) -> tuple[Rows, int]:
     """These columns at each start, with a row more where a hole begins; and the count of holes."""
     hole = ~rows.last & (np.roll(rows.start, -1) > rows.stop)
-    # A row of no length is over before anything that it sets can have an effect.
-    kept = (rows.stop > rows.start) | rows.last
+    kept = rows.lasting
     subject, time = rows.subject[kept], rows.start[kept]
     values = rows.table.frame.loc[kept, names]
     if hole.any():

@@ -8,8 +8,9 @@ _NINES = [10**k - less for k in range(2, 10) for less in (1, 0.1, 0.01)]
 _CODES = np.array([*_NINES, 998, 9998, 888, 8888, 777, 7777])
 _CODES = np.r_[_CODES, -_CODES, -9]
 # A wild value leaves a gap of so many times the range of the rest. If it is positive it must also
-# do so on the log scale, or the top of any skewed column would be wild.
-_GAP, _LOG_GAP = 3.0, 0.75
+# do so on the log scale, or the top of any skewed column would be wild. A small group of the very
+# ill can stand well apart there too, so unless the gap is many-fold it must be wider.
+_GAP, _LOG_GAP, _WIDE_LOG_GAP, _MANY_FOLD = 3.0, 0.75, 2.5, 15
 _FEWEST, _MOST_WILD = 20, 0.05
 
 
@@ -57,5 +58,6 @@ def _first_wild(ordered: np.ndarray) -> float:
     if low >= 0 and len(positive := ordered[ordered > 0]):
         least = positive[int(_MOST_WILD * len(positive))]
         with np.errstate(all="ignore"):
-            apart &= np.log(above / below) > _LOG_GAP * np.log(below / least)
+            needed = np.where(above > _MANY_FOLD * below, _LOG_GAP, _WIDE_LOG_GAP)
+            apart &= np.log(above / below) > needed * np.log(below / least)
     return float(above[apart].min(initial=np.inf))

@@ -55,7 +55,17 @@ def records_from_intervals(
             frame[roles.exit] = np.where(positive, end, start)
         frame[roles.status] = np.where(positive, event, CENSORED)
     records = check_tables(frame, measurements, exams, options)
-    return replace(records, notes=table.notes + records.notes)
+    return replace(_reopened(records), notes=table.notes + records.notes)
+
+
+def _reopened(records: Records) -> Records:
+    """Part an exact time's two exams, if times in single precision have made them count as one."""
+    exams = records.exams
+    if EXACT not in exams.others:
+        return records
+    closed = exams.others[EXACT].to_numpy(bool) & (np.diff(exams.time, append=np.nan) == 0)
+    time = np.where(closed & ~exams.positive, exams.time * (1 - NARROW), exams.time)
+    return replace(records, exams=replace(exams, time=time))
 
 
 def exact_widths(records: Records) -> np.ndarray:

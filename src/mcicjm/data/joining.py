@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
+from mcicjm.data.pauses import NOT_AT_RISK, find_pauses
 from mcicjm.data.records import Records, Rows
 
 
@@ -39,15 +40,41 @@ def with_exam_columns(records: Records, names: Collection[str]) -> Records:
     return join_visits(records, exams.take(exams.others.notna().any(axis=1).to_numpy()))
 
 
+def with_lifted(records: Records, names: Collection[str]) -> Records:
+    """Put those of these columns that were taken for baseline covariates back at their times."""
+    lifted = records.lifted
+    for name in (name for name in lifted.names if name in names and name in records.others):
+        values, visits, rows = records.others[name], records.visits, lifted.rows
+        if name not in visits.others:
+            if lifted.at_visits:
+                rows = Rows.at(np.r_[visits.subject, rows.subject], np.r_[visits.time, rows.time])
+            column = values.iloc[rows.subject].reset_index(drop=True).to_frame()
+            records = join_visits(records, replace(rows, others=column))
+        records = replace(records, others=records.others.drop(columns=name))
+    return records
+
+
+def with_exam_kind(records: Records, name: str) -> Records:
+    """Give the exams a column that was taken for a baseline covariate, for being in every row."""
+    if name not in records.lifted.names or name in {*records.visits.others, *records.exams.others}:
+        return records
+    return records.with_column("exams", name, records.others[name].iloc[records.exams.subject])
+
+
 def with_marker(records: Records, response: Collection[str]) -> Records:
     """Put a marker's column back if it was taken for a baseline covariate, for never changing."""
-    if any(
-        name in records.names(table) for name in response for table in ("measurements", "exams")
-    ):
+    timed = {*records.names("measurements"), *records.names("exams")}
+    lifted = [name for name in response if name in records.lifted.names and name in records.others]
+    if timed.intersection(response).difference(lifted):
         return records
-    for name in response:
-        if name in records.lifted and name in records.others:
-            values = records.others[name].iloc[records.visits.subject]
-            moved = records.with_column("measurements", name, values)
-            return replace(moved, others=records.others.drop(columns=name))
-    return records
+    return with_lifted(records, sorted(lifted, key=lambda name: name not in timed)[:1])
+
+
+def with_pauses_of(records: Records, whole: Records) -> Records:
+    """Records that lost some visits, with the time not at risk that those visits marked."""
+    if np.array_equal(find_pauses(records), find_pauses(whole)):
+        return records
+    marks = replace(whole.visits, others=whole.visits.others[[NOT_AT_RISK]])
+    visits = replace(records.visits, others=records.visits.others.drop(columns=NOT_AT_RISK))
+    marked = marks.others[NOT_AT_RISK].notna().to_numpy()
+    return join_visits(replace(records, visits=visits), marks.take(marked))

@@ -13,7 +13,7 @@ from mcicjm.data.columns import counted
 from mcicjm.data.constants import Constancy, one_row_each
 from mcicjm.data.limits import parse_limits
 from mcicjm.data.pauses import NOT_AT_RISK
-from mcicjm.data.records import Records
+from mcicjm.data.records import Lifted, Records, Rows
 from mcicjm.data.tables import Table, name_advice
 from mcicjm.data.watches import watched_event
 from mcicjm.errors import DataError, Problems, first_few
@@ -41,6 +41,7 @@ def records_from_table(frame: Any, exams: Any, options: Options) -> Records:
     filled = pd.DataFrame({name: table[name].codes() >= 0 for name in own})
     # A subject with no visit has one row all the same, for its outcome.
     is_visit = filled.any(axis=1).to_numpy()
+    only_exam = np.zeros(len(rows), bool)
     if exams is None and roles.result in table:
         is_exam, others = (
             filled[roles.result].to_numpy(),
@@ -49,16 +50,24 @@ def records_from_table(frame: Any, exams: Any, options: Options) -> Records:
         of_exams = [
             x for x in others if x not in _of_rows(options) and not np.any(others[x] > is_exam)
         ]
-        exams = rows.loc[is_exam, [*roles.of("exams"), *of_exams]]
+        maybe = [name for name in copied if (table[name].missing | is_exam).all()]
+        exams = rows.loc[is_exam, [*roles.of("exams"), *of_exams, *maybe]]
         # Where every row is an exam, nothing says which columns are the exams' alone.
         moved = of_exams if (is_visit & ~is_exam).any() else []
         rows = rows.drop(columns=[roles.result, *moved])
-        is_visit = np.where(is_exam, others.drop(columns=moved).any(axis=1), is_visit)
+        is_read = others.drop(columns=moved).any(axis=1).to_numpy()
+        is_read = np.logical_or.reduce([is_read, *(~table[name].missing for name in copied)])
+        only_exam = is_exam & ~is_read
+        is_visit = is_visit & ~only_exam
         notes.append(
             f"Took {counted(len(exams), 'row')} with a value of {roles.result!r} as exams."
         )
     records = check_tables(subjects, rows[is_visit], exams, options)
-    return replace(records, notes=(*notes, *records.notes), lifted=tuple(lifted))
+    ordered = Table.open("subjects", subjects, roles.id)
+    owner = np.argsort(ordered.order())[table.owners(ordered)]
+    stood = Rows.at(owner[only_exam], table[roles.time].numbers()[only_exam]).up_to(records.exit)
+    names = tuple(name for name in records.names("subjects") if name in {*lifted, *copied})
+    return replace(records, notes=(*notes, *records.notes), lifted=Lifted(names, stood, True))
 
 
 def _of_rows(options: Options) -> set[str]:
@@ -74,7 +83,8 @@ def _subjects(table: Table, options: Options) -> tuple[pd.DataFrame, list[str], 
     roles, of_rows = options.roles, _of_rows(options)
     subject, count = table.groups()
     time = table[roles.time].numbers()
-    earliest = time == pd.Series(time).groupby(subject).transform("min").to_numpy()
+    # A row with no time, as REDCap gives to the baseline form, is as early as any.
+    earliest = ~(time > pd.Series(time).groupby(subject).transform("min").to_numpy())
     outcome = {*roles.of("subjects"), ENTRY_TIME} - {roles.time}
     outcome |= {name for name in table.frame if watched_event(name) is not None}
 
@@ -87,7 +97,10 @@ def _subjects(table: Table, options: Options) -> tuple[pd.DataFrame, list[str], 
                 column.refuse(
                     constancy.differs, "changes within a subject", _advice(roles.id, name)
                 )
-            elif constancy.differs.any() or (constancy.gaps & earliest).any():
+            elif (
+                constancy.differs.any()
+                or not np.isin(subject[constancy.gaps], subject[earliest & ~column.missing]).all()
+            ):
                 continue
             else:
                 (copied if constancy.gaps.any() else lifted).append(name)

@@ -73,6 +73,12 @@ class Rows:
     def absent(cls) -> Rows:
         return cls(np.empty(0, np.int64), np.empty(0), np.empty(0, bool), pd.DataFrame(), False)
 
+    @classmethod
+    def at(cls, subject: np.ndarray, time: np.ndarray) -> Rows:
+        """Sorted rows with no columns."""
+        order, columns = np.lexsort((time, subject)), pd.DataFrame(index=range(len(time)))
+        return cls(subject[order], time[order], np.zeros(len(time), bool), columns)
+
     def __len__(self) -> int:
         return len(self.time)
 
@@ -89,6 +95,19 @@ class Rows:
         """The rows at or before each subject's end."""
         time = snap(self.time, end[self.subject])
         return replace(self, time=time).take(time <= end[self.subject])
+
+
+@dataclass(frozen=True, eq=False)
+class Lifted:
+    """Columns of subjects that came from rows with times, for changing in none of these subjects.
+
+    A model may yet need one where it stood: at ``rows``, and at each visit if ``at_visits``. One
+    that some visits left empty is still in the measurements too.
+    """
+
+    names: tuple[str, ...] = ()
+    rows: Rows = field(default_factory=Rows.absent)
+    at_visits: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,8 +134,9 @@ class Records:
     genuine: tuple[str, ...] | bool = ()
     #: Each subject's value of the columns that all its visits repeated, before visits were cut.
     constants: Mapping[str, pd.Series] = field(default_factory=dict)
-    #: The subjects' columns that were taken from their visits, and so may yet be markers.
-    lifted: tuple[str, ...] = ()
+    lifted: Lifted = field(default_factory=Lifted)
+    #: The measurements' columns that came from episodes, whose starts are ``lifted.rows``.
+    of_episodes: tuple[str, ...] = ()
 
     def noting(self, *notes: str) -> Records:
         return replace(self, notes=self.notes + notes)
@@ -203,6 +223,7 @@ class Records:
             constants={name: values.iloc[positions] for name, values in self.constants.items()},
             visits=self.visits.of_subjects(positions),
             exams=self.exams.of_subjects(positions),
+            lifted=replace(self.lifted, rows=self.lifted.rows.of_subjects(positions)),
         )
 
     def with_outcome(self, exit: np.ndarray, status: np.ndarray | None) -> Records:
@@ -214,6 +235,7 @@ class Records:
             )
         visits, exams = self.visits.up_to(exit), self.exams.up_to(exit)
         cut = replace(self.with_visits(visits), exit=exit, status=status, exams=exams)
+        cut = replace(cut, lifted=replace(self.lifted, rows=self.lifted.rows.up_to(exit)))
         # To be followed for longer than the record shows is to be taken as free of every event.
         return cut.assume_watched(np.where(snap(exit, self.exit) > self.exit, exit, -np.inf))
 
@@ -272,6 +294,10 @@ class Records:
         if unit == self.unit:
             return self
         old, new = DAYS_IN[self.unit], DAYS_IN[unit]
+        visits, exams, stood = (
+            replace(rows, time=rows.time * old / new)
+            for rows in (self.visits, self.exams, self.lifted.rows)
+        )
         return replace(
             self,
             unit=unit,
@@ -282,8 +308,9 @@ class Records:
             entry=self.entry * old / new,
             exit=self.exit * old / new,
             watched={event: end * old / new for event, end in self.watched.items()},
-            visits=replace(self.visits, time=self.visits.time * old / new),
-            exams=replace(self.exams, time=self.exams.time * old / new),
+            visits=visits,
+            exams=exams,
+            lifted=replace(self.lifted, rows=stood),
         )
 
     def with_column(self, table: str, name: str, values: ArrayLike) -> Records:
@@ -294,14 +321,15 @@ class Records:
         if np.shape(values) != (len(frame),):
             raise DataError(f"{table}[{name!r}] needs {len(frame)} values, one for each row.")
         frame[name] = pd.Series(values).reset_index(drop=True).copy()
+        lifted = replace(self.lifted, names=tuple(x for x in self.lifted.names if x != name))
         if table == "subjects":
-            return replace(self, others=frame)
+            return replace(self, others=frame, lifted=lifted)
         rows = replace(self._rows(table), others=frame)
         if table == "exams":
             return replace(self, exams=rows)
         limits = {marker: given for marker, given in self.limits.items() if marker != name}
         constants = {other: values for other, values in self.constants.items() if other != name}
-        return replace(self, visits=rows, limits=limits, constants=constants)
+        return replace(self, visits=rows, limits=limits, constants=constants, lifted=lifted)
 
 
 def tally(labels: np.ndarray) -> str:

@@ -13,7 +13,6 @@ from mcicjm.data.watches import event_key, watch_column
 from mcicjm.design.endpoints import check_endpoint
 from mcicjm.design.formulas import Formula
 from mcicjm.design.frames import Table, label, ranks_of, starts_of
-from mcicjm.design.gathering import gather_columns
 from mcicjm.design.links import Reference
 from mcicjm.design.quadrature import Segments
 from mcicjm.design.repeats import check_repeats
@@ -26,7 +25,7 @@ _FEWEST_INTERVALS = 10  # with no second negative exam in anybody, which chance 
 
 def align(model: Description, cohort: Cohort) -> Cohort:
     """The cohort with the model's event names as statuses, cut as the model asks, and checked."""
-    problems, cohort = Problems(), gather_columns(model, cohort)
+    problems = Problems()
     check_repeats(model, cohort, problems)
     if not model.events and not model.endpoints:
         problems.raise_any()

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from mcicjm.data import Cohort
+from mcicjm.data.episodes import refuse_empty_episodes
 from mcicjm.data.ragged import ranks_of as ranks_of
 from mcicjm.data.ragged import starts_of as starts_of
 from mcicjm.errors import DataError, ModelError, first_few
@@ -229,6 +230,7 @@ def _as_level(name: str, before: Any, levels: tuple[str, ...]) -> np.ndarray:
 
 def records(table: Table, name: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The case, time and value of each record of a variable. One in subjects has always held."""
+    refuse_empty_episodes(table.cohort._records, name)
     if name in table.cohort.names("subjects") and name not in table.filled:
         values = table.by_subject(name)[table.subject]
         case, time = np.arange(len(table)), np.full(len(table), -np.inf)

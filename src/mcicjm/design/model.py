@@ -23,6 +23,7 @@ from mcicjm.design.exposure import exposure_to
 from mcicjm.design.factors import Factor
 from mcicjm.design.formulas import Column, Formula
 from mcicjm.design.frames import Clock, Kind, Table
+from mcicjm.design.gathering import gather_columns
 from mcicjm.design.hazards import Hazard, check_references
 from mcicjm.design.learning_rows import learning_rows
 from mcicjm.design.origins import recentring
@@ -104,7 +105,7 @@ class Design:
             cohort = cohort.in_unit(kept["unit"])
         problems = Problems()
         with problems.collect():
-            cohort = align(model, cohort)
+            cohort = align(model, gather_columns(model, cohort))
         with problems.collect():
             memory = {"time_name": cohort.time_name, "id_name": cohort.id_name, "unit": cohort.unit}
             start, end = learn_clock(cohort)
@@ -157,13 +158,18 @@ class Design:
     def table(self, cohort: Cohort) -> Table:
         return Table.of(cohort, self.time_name, self.clock, self.kinds)
 
+    def gather(self, cohort: Cohort) -> Cohort:
+        """Another cohort with all that changed in the fit's subjects among its measurements."""
+        changing = [name for name, kind in self.kinds.items() if kind.per_visit]
+        return gather_columns(self.model, cohort, changing)
+
     def conform(self, cohort: Cohort) -> Cohort:
         """Another cohort in the fit's time unit, with the model's statuses, and checked."""
         require_cohort(cohort)
         if self.unit and cohort.unit and cohort.unit != self.unit:
             cohort = cohort.in_unit(self.unit)
         check_time_unit(self, cohort)
-        cohort = align(self.model, settle_entry(self, cohort))
+        cohort = align(self.model, settle_entry(self, self.gather(cohort)))
         refuse_wild_values(self, cohort, fitted=False)
         warn_of_other_units(self, cohort)
         return cohort

@@ -27,9 +27,9 @@ if TYPE_CHECKING:
 _TEST = re.compile(
     r"(lab_?|lb)?(test|param|analyte|variable|item|loinc)(_?(name|code|cd|id))?", re.I
 )
-_UNIT = re.compile(r"(.*[_. ])?units?|valueuom|lb(or|st)resu|avalu", re.I)
+_UNIT = re.compile(r"(?:(.*)[_. ])?units?|valueuom|lb(or|st)resu|avalu", re.I)
 _VALUE = re.compile(r"(lab_?)?(value|result)(_?num)?|aval|lb(orres|stresn)", re.I)
-_MOST_TESTS, _FEWEST_READINGS = 500, 10
+_MOST_TESTS, _MOST_UNITS, _FEWEST_READINGS = 500, 3, 10
 
 
 def refuse_wild_values(design: Design, cohort: Cohort, fitted: bool) -> None:
@@ -41,6 +41,8 @@ def refuse_wild_values(design: Design, cohort: Cohort, fitted: bool) -> None:
         numbers = values.to_numpy()
         coded = placeholders(numbers, piles=fitted and name in {*design.ranges, *design.kinds})
         wild = wild_values(np.where(coded, np.nan, numbers)) & (not may_be_wild)
+        if values.name in ("entry", "exit"):
+            wild &= _is_off_the_clock(numbers, wild | coded, cohort, values.name == "entry")
         if not fitted and (own := design.ranges.get(name)):
             coded |= is_code(numbers) & (np.abs(numbers) >= 777)
             for found in (coded, wild):
@@ -61,6 +63,16 @@ def refuse_wild_values(design: Design, cohort: Cohort, fitted: bool) -> None:
     problems.raise_any()
 
 
+def _is_off_the_clock(
+    times: np.ndarray, suspect: np.ndarray, cohort: Cohort, are_entries: bool
+) -> np.ndarray:
+    """Where nearly all enter or leave together, a late entry or an early event is ordinary."""
+    if are_entries:
+        return times < np.median(times)
+    start = cohort.entry_time.min()
+    return times - start > 4 * (times[~suspect].max(initial=start) - start)
+
+
 def _suspects(
     design: Design, cohort: Cohort, fitted: bool
 ) -> Iterator[tuple[str, pd.Series, bool]]:
@@ -77,8 +89,10 @@ def _suspects(
     columns = [*numeric_columns(design, cohort, censored=False)]
     if fitted:
         roles = cohort.roles
-        columns += [(roles.exit, pd.Series(cohort.exit_time))] * bool(design.hazards)
-        columns += [(roles.entry, pd.Series(cohort.entry_time))] if roles.entry else []
+        columns += [(roles.exit, pd.Series(cohort.exit_time, name="exit"))] * bool(design.hazards)
+        columns += (
+            [(roles.entry, pd.Series(cohort.entry_time, name="entry"))] if roles.entry else []
+        )
         # A visit cannot come after the exit, so only early ones can be wrong by themselves.
         visits = pd.Series(cohort.visit_time, cohort.visit_subject)
         columns += [(roles.time, visits)] * bool(not design.hazards or (visits < 0).any())
@@ -111,7 +125,7 @@ def _parts(cohort: Cohort, name: str, column: str, rows: np.ndarray, values: np.
     subject, time = cohort.visit_subject[rows], cohort.visit_time[rows]
     says_test = _TEST.fullmatch(str(name)) and _VALUE.fullmatch(column)
     at_once = tied(subject, time)
-    if not (says_test or _UNIT.fullmatch(str(name)) or at_once.sum() > len(rows) / 5):
+    if not (says_test or _says_unit(name, column) or at_once.sum() > len(rows) / 5):
         return []
     codes, labels = pd.factorize(cohort.column("measurements", name).iloc[rows])
     counts = np.bincount(codes + 1)[1:]
@@ -119,18 +133,30 @@ def _parts(cohort: Cohort, name: str, column: str, rows: np.ndarray, values: np.
         return list(labels) if says_test and len(labels) > 1 else []
     keys = pd.DataFrame({"subject": subject, "time": time, "code": codes})[at_once]
     tells_apart = at_once.any() and keys.duplicated(keep=False).mean() < 0.5
+    if tells_apart and labels.dtype == float and not _TEST.fullmatch(str(name)):
+        # Replicates differ in other markers too, but those have more values than a visit has rows.
+        tells_apart = len(labels) <= keys.groupby(["subject", "time"]).size().max()
+    are_units = _says_unit(name, column) and len(labels) <= _MOST_UNITS
     common = np.flatnonzero(counts >= _FEWEST_READINGS)
-    if len(common) < 2 or not (tells_apart or _UNIT.fullmatch(str(name))):
+    if len(common) < 2 or not (tells_apart or are_units):
         return []
     # Two labels whose middle halves do not meet are not replicates of one quantity.
     quartiles = np.array([np.quantile(values[codes == k], [0.25, 0.75]) for k in common])
     return list(labels) if quartiles[:, 0].max() > quartiles[:, 1].min() else []
 
 
+def _says_unit(name: str, column: str) -> bool:
+    """Whether the name is that of this column's unit, as ``care_unit`` or another test's is not."""
+    match = _UNIT.fullmatch(str(name))
+    if match is None or match[1] is None:
+        return match is not None
+    return match[1].casefold() in column.casefold() or bool(_VALUE.fullmatch(match[1]))
+
+
 def _pooled(marker: str, column: str, name: str, labels: list) -> str:
     remedy = (
         "If they are units, convert the readings to one."
-        if _UNIT.fullmatch(str(name))
+        if _says_unit(name, column)
         else f"For a column per test, make the cohort with long={(name, column)}."
     )
     return (

@@ -29,6 +29,7 @@ def look_ahead(
     """
     if steps is not None and not (isinstance(steps, str) and steps in STEPS):
         raise ModelError(f"There is no option steps={steps!r}. {suggest(steps, STEPS)}")
+    whole = design.gather(whole)
     names = [name for name in _planned(design) if name in whole.names("measurements")]
     if steps == "hold" or not names:
         return known, {}

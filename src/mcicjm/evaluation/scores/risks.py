@@ -97,8 +97,8 @@ def score_exams(
 ) -> pd.DataFrame:
     """Each exam's result beside the chance of a positive one, as predicted just before it.
 
-    The prediction uses the readings up to the exam's time, and the exams before that time. With w
-    the chance that the hidden event has happened, it is
+    The prediction uses the readings up to the exam's time, and the exams before that time, with
+    any readings in their columns. With w the chance that the hidden event has happened, it is
     ``sensitivity * w + (1 - specificity) * (1 - w)``. The results are observed, so this check
     needs neither weights nor a reference model.
 
@@ -124,6 +124,12 @@ def score_exams(
     # they are sorted by result.
     records = fitted.take(subject).until(time).with_outcome(time, CENSORED)
     before = records.keeping(exams=records.exam_time < time[records.exam_subject])
+    # What an exam itself measured, such as its positive cores, was not known before it.
+    read = {name for response in design.responses.values() for name in response.variables[:1]}
+    for name in read.intersection(cohort.names("exams")).difference(cohort.names("measurements")):
+        earlier = before.visit_time < time[before.visit_subject]
+        values = before._records.visits.others[name].where(earlier)
+        before = before.with_column("measurements", name, values)
 
     accuracy = accuracy_of_exams(design, fitted, sampling.draws)
 
