@@ -191,3 +191,14 @@ def test_a_logarithm_of_a_reading_of_0(study):
     written = visits.astype({"psa": object}).replace({"psa": {0: "<0.05"}})
     cohorts = jm.Cohort(subjects, visits, limits=limits), jm.Cohort(subjects, written)
     pd.testing.assert_frame_equal(*map(model().prior_table, cohorts))
+
+
+def test_a_dose_that_is_raised_at_a_steady_pace_is_a_step():
+    subjects = pd.DataFrame({"id": [1, 2], "time": [6.0, 5], "status": [1, 0]})
+    visits = pd.DataFrame({"id": np.repeat([1, 2], 4), "time": [0, 1, 2, 3] * 2})
+    own = jm.JointModel(events={"death": jm.Event("step(x)", jm.Exponential())})
+    cohort = jm.Cohort(subjects, visits.assign(x=10 * visits["time"]))
+    fit = own.at({("death", "step(x)"): np.log(2) / 10, ("death", "log_rate"): 0}, cohort)
+    np.testing.assert_allclose(jm.held_out_score(fit, cohort).elpd_i, [np.log(8) - 31, -23])
+    months = jm.Cohort(subjects, visits.assign(x=12 * visits["time"] + visits["id"]))
+    assert "runs with the clock" in refusal(own.prior_table, months)

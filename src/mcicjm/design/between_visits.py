@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from mcicjm.design.model import Design
 
 _YEARS = [days / DAYS_IN["years"] for days in DAYS_IN.values()]  # in each unit of time
+_RATES = np.divide.outer(_YEARS, _YEARS)  # of a clock in any unit, against the time in any
 _AGE = re.compile(r"(?<![a-z])age(?![a-z])", re.I)
 
 
@@ -71,6 +72,9 @@ def _in_time(cohort: Cohort, name: str, rows: pd.DataFrame, rough: bool) -> str 
     ):
         slope = shared / spread
         slope = next((x for x in _YEARS if is_age and abs(slope - x) < 0.2 * x), slope)
+        # A dose that is raised by so much a week is a real step, and need not go on rising.
+        if not (rough or is_age or np.isclose(abs(slope), _RATES, 0.02, 0).any()):
+            return None
         rise = time if np.isclose(slope, 1, 1e-3) else f"{slope:.6g} * {time}"
         return (
             f"It runs with the clock, so give subjects a column start_value with its value at time "
