@@ -15,6 +15,7 @@ from hardening import study
 from pandas.testing import assert_frame_equal
 
 import mcicjm as jm
+from mcicjm.data.additions import with_readings
 from mcicjm.fits.format import FORMAT, SUBJECTS
 from mcicjm.fits.plain_tables import decode, encode
 
@@ -87,6 +88,13 @@ def test_a_cohort_that_was_saved_in_format_2_still_opens():
     for table in ("subjects", "measurements", "exams"):
         assert_frame_equal(getattr(found, table), getattr(expected, table))
     np.testing.assert_array_equal(found.origin, expected.origin)
+    assert_frame_equal(found.until(1).measurements, expected.until(1).measurements)
+
+
+def test_a_cohort_keeps_the_times_of_a_column_that_never_changed():
+    episodes = pd.DataFrame({"id": 1, "start": [0, 1], "stop": [1, 2], "status": 0, "y": 4})
+    back = with_readings(through_json(jm.Cohort.from_episodes(episodes)), "y")
+    assert back.measurements[["time", "y"]].to_numpy().tolist() == [[0, 4], [1, 4]]
 
 
 def test_a_cohort_keeps_its_limits_rules_and_watches():

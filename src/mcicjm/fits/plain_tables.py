@@ -13,13 +13,13 @@ import pandas as pd
 
 from mcicjm.data import Cohort
 from mcicjm.data.limits import Limits
-from mcicjm.data.records import Records, Roles, Rows
+from mcicjm.data.records import Lifted, Records, Roles, Rows
 from mcicjm.design.extrapolation import warn
 from mcicjm.errors import DataWarning
 from mcicjm.spec import from_plain, to_plain
 from mcicjm.spec.base import Spec
 
-_PARTS: dict[str, Any] = {kind.__name__: kind for kind in (Records, Roles, Rows, Limits)}
+_PARTS: dict[str, Any] = {kind.__name__: kind for kind in (Records, Roles, Rows, Limits, Lifted)}
 # What a cell may be that JSON lacks, and that its own text gives back. Subclasses come first.
 _FROM_TEXT: dict[type, Callable[[str], Any]] = {
     type(pd.NA): lambda text: pd.NA,
@@ -131,7 +131,10 @@ def decode(plain: Any) -> Any:
         case ["interval", left, right, closed]:
             return pd.Interval(decode(left), decode(right), closed)
         case ["part", kind, fields]:
-            return _PARTS[kind](**decode(fields))
+            own = decode(fields)
+            if isinstance(own.get("lifted"), tuple):  # a file may hold only their names
+                own["lifted"] = Lifted(own["lifted"], at_visits=True)
+            return _PARTS[kind](**own)
         case ["text", name, text]:
             return {kind.__name__: read for kind, read in _FROM_TEXT.items()}[name](text)
     raise ValueError("a table's contents have no meaning")
