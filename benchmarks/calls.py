@@ -33,8 +33,14 @@ def calls(model, fit, cohort, path):
     tables = cohort.subjects, cohort.measurements, cohort.exams
     rule = jm.Threshold("log2_psa", 4.0, dating="first")
     design = {"visits": np.arange(0, 10, 0.25), "exams": [1, 2, 4, 6, 8], "censoring": 8}
+    merged = cohort.subjects.rename(columns={"time": "end"}).merge(cohort.measurements)
+    results = cohort.measurements.melt(["id", "time"])
+    # The fit's own subjects would spare these calls the estimation of the markers.
+    other = jm.datasets.simulate_surveillance(len(cohort), random_seed=0).cohort
     return {
         "Cohort": lambda: jm.Cohort(*tables),
+        "from_table": lambda: jm.Cohort.from_table(merged, exit_time="end"),
+        "long": lambda: jm.Cohort(tables[0], results, long=("variable", "value")),
         "describe": lambda: cohort.describe(by="status"),
         "audit": lambda: jm.audit(cohort),
         "derive_endpoint": lambda: jm.derive_endpoint(cohort, rule, "rise"),
@@ -57,6 +63,9 @@ def calls(model, fit, cohort, path):
         "exam_frontier (one subject)": lambda: jm.exam_frontier(fit, cohort.take([0]), 0, until=8),
         "loo (200 draws)": lambda: jm.loo(fit, cohort, draws=200),
         "accuracy": lambda: jm.accuracy(fit, cohort, 3, 6),
+        "validate": lambda: jm.validate(fit, other, 1, horizons=3),
+        "check_hazards": lambda: jm.check_hazards(fit, other),
+        "recalibrate": lambda: jm.recalibrate(fit, other, random_seed=1),
         "information_criteria (200 draws)": lambda: jm.information_criteria(fit, cohort, draws=200),
         "score_exams, calibration": lambda: jm.calibration(jm.score_exams(fit, cohort)),
         "predictive_check": lambda: jm.predictive_check(fit, cohort),
