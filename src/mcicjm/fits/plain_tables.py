@@ -131,10 +131,7 @@ def decode(plain: Any) -> Any:
         case ["interval", left, right, closed]:
             return pd.Interval(decode(left), decode(right), closed)
         case ["part", kind, fields]:
-            own = decode(fields)
-            if isinstance(own.get("lifted"), tuple):  # a file may hold only their names
-                own["lifted"] = Lifted(own["lifted"], at_visits=True)
-            return _PARTS[kind](**own)
+            return _PARTS[kind](**decode(fields))
         case ["text", name, text]:
             return {kind.__name__: read for kind, read in _FROM_TEXT.items()}[name](text)
     raise ValueError("a table's contents have no meaning")
