@@ -194,8 +194,11 @@ OTHERS = {
 def test_another_record_under_a_fitted_id_gets_its_own_effects(name):
     fit, other = planted.fit(), OTHERS[name]()
     for ask in (jm.marker_residuals, jm.event_residuals):
-        anew = ask(fit.drop_nodes(SUBJECTS), other, draws=2)
-        pd.testing.assert_frame_equal(ask(fit, other, draws=2), anew)
+        with pytest.raises(jm.DataError, match=r"give fit\.drop_nodes\('subject_draws'\)"):
+            ask(fit, other, draws=2)
+        part = other.take(range(len(other) - 1))
+        anew = ask(fit.drop_nodes(SUBJECTS), part, draws=2)
+        pd.testing.assert_frame_equal(ask(fit, part, draws=2), anew)
     with pytest.raises(jm.DataError, match="record of id 'MRN"):
         curves(fit, other)
     with pytest.raises(jm.DataError, match="not the cohort that was fitted"):

@@ -15,7 +15,7 @@ from mcicjm.design.missing import visit_starts
 from mcicjm.errors import DataError, InputError
 from mcicjm.fits import design_of
 from mcicjm.fits.format import SUBJECTS
-from mcicjm.fits.totals import require_fitted, stored_totals
+from mcicjm.fits.totals import positions_in, require_fitted, stored_totals
 from mcicjm.results.draws import pick_draws
 from mcicjm.results.fitted import Fitted, FittedDraws
 from mcicjm.spec.seeds import whole_seed
@@ -38,7 +38,18 @@ def draws_for(
         # A selection from the fit may have left too little of them.
         with contextlib.suppress(InputError):
             return FittedDraws(idata, draws)
+    elif _has_the_fitted_ids(idata, cohort):
+        raise DataError(
+            "The cohort has exactly the fitted ids, but not the fitted records. Give the cohort "
+            "that was fitted. If these are other subjects, or records that you have changed on "
+            f"purpose, give fit.drop_nodes({SUBJECTS!r}), and their effects will be drawn anew."
+        )
     return SampledDraws(idata, draws, rng)
+
+
+def _has_the_fitted_ids(idata: xr.DataTree, cohort: Cohort) -> bool:
+    as_many = len(cohort) == stored_totals(idata).get("the number of subjects")
+    return as_many and SUBJECTS in idata.children and bool(positions_in(idata, cohort).min() >= 0)
 
 
 class SampledDraws:
