@@ -14,12 +14,12 @@ pytestmark = pytest.mark.slow
 REFERENCE = Path(__file__).parents[1] / "reference"
 
 
-def surveillance(sensitivity=0.75, per_year=1):
+def surveillance(sensitivity=0.75, per_year=1, spline="ns(time, df=3)"):
     tables = [
         pd.read_csv(REFERENCE / "surveillance500" / f"{name}.csv")
         for name in ("subjects", "measurements", "exams")
     ]
-    spline, links = "ns(time, df=3)", f"log_psad + value(psa) + change(psa, {per_year})"
+    links = f"log_psad + value(psa) + change(psa, {per_year})"
     model = jm.JointModel(
         {"psa": jm.Marker(f"log2_psa ~ {spline} + age_c", spline, jm.StudentT(df=3))},
         {
@@ -59,6 +59,14 @@ def assert_agrees(table, file, within):
 
 def test_surveillance():
     assert_agrees(converged(*surveillance()), "surveillance500/posterior.csv", 0.25)
+
+
+def test_surveillance_on_the_references_knots():
+    """The default knots are blurred, which gives a spline's coefficients another meaning."""
+    spline = "ns(time, knots=[1.483809, 3.554783], boundary=[0, 10.22296])"
+    table = converged(*surveillance(spline=spline))
+    table = table.rename(lambda term: term.replace(spline, "ns(time, df=3)"), level="term")
+    assert_agrees(table, "surveillance500/posterior.csv", 0.25)
 
 
 def test_surveillance_in_days():
