@@ -322,9 +322,14 @@ def test_a_repeated_result_is_a_copy(subjects, results):
 
 def test_arrow_tables(tables, assert_same):
     subjects, *rows = (pa.Table.from_pandas(table) for table in tables)
-    as_polars_has_text = subjects["status"].cast(pa.string_view())
+    as_polars_has_text = pa.array(subjects["status"].to_pylist(), pa.string_view())
     subjects = subjects.set_column(2, "status", as_polars_has_text).replace_schema_metadata()
     assert_same(Cohort(subjects, *rows), Cohort(*tables))
+    as_polars_has_labels = pa.DictionaryArray.from_arrays(
+        pa.array([1, 0, 1, 0], "uint32"), ["a", "b"]
+    )
+    cohort = Cohort(subjects.set_column(4, "centre", as_polars_has_labels))
+    assert cohort.variable("centre")[1].tolist() == ["b", "a", "b", "a"]
 
 
 def test_hours_keep_the_time_of_day_across_a_change_of_the_clocks():

@@ -106,6 +106,7 @@ def test_placeholder_dates(date, column):
     days = pd.Series(pd.date_range("2010-01-01", periods=40, freq="50D", unit="s"))
     table = pd.DataFrame({"id": range(40), "origin": days, "last": days + pd.Timedelta(days=900)})
     table["treated"] = table["drawn"] = days + pd.Timedelta(days=400)
+    table[column] = table[column].dt.as_unit("s")
     table.loc[3, column] = pd.Timestamp(date)
     options = {
         "origin": "origin",
