@@ -23,6 +23,7 @@ from mcicjm.design.separation import warn_of_separation
 from mcicjm.design.wild import refuse_wild_values, warn_of_clocks
 from mcicjm.errors import ModelError, Problems, suggest
 from mcicjm.fits.chosen import fit_at
+from mcicjm.runtime import TURN
 from mcicjm.spec import Description
 from mcicjm.spec.base import is_number, to_plain
 from mcicjm.spec.seeds import whole_seed
@@ -90,21 +91,22 @@ class JointModel(Description):
 
     def _prepare(self, cohort: Cohort) -> tuple[Arrays, PriorPlan]:
         to_plain(self)  # which refuses a class that has been defined again
-        design, cohort = Design.learn(self, cohort)
-        arrays, problems = make_arrays(design, cohort), Problems()
-        with problems.collect():
-            refuse_wild_values(design, cohort, fitted=True)
-        with problems.collect():
-            refuse_steps_of_time(design, cohort)
-        with problems.collect():
-            plan = plan_priors(arrays)
-        with problems.collect():
-            guard(design, cohort)
-        problems.raise_any()
-        for response in design.responses.values():
-            response.warn_of_piles(design.markers[response.marker].family, cohort)
-        warn_of_separation(arrays)
-        warn_of_clocks(design, cohort)
+        with TURN:  # pandas swaps the warning filters
+            design, cohort = Design.learn(self, cohort)
+            arrays, problems = make_arrays(design, cohort), Problems()
+            with problems.collect():
+                refuse_wild_values(design, cohort, fitted=True)
+            with problems.collect():
+                refuse_steps_of_time(design, cohort)
+            with problems.collect():
+                plan = plan_priors(arrays)
+            with problems.collect():
+                guard(design, cohort)
+            problems.raise_any()
+            for response in design.responses.values():
+                response.warn_of_piles(design.markers[response.marker].family, cohort)
+            warn_of_separation(arrays)
+            warn_of_clocks(design, cohort)
         return arrays, plan
 
     def prior_table(self, cohort: Cohort) -> pd.DataFrame:

@@ -187,7 +187,7 @@ class _Runs:
         """The fit, with its problems recorded in it and given as warnings."""
         idata, prefit, error = self.idata, self.prefit, self._error
         assert idata is not None
-        with self.clock.timing("check"):
+        with TURN, self.clock.timing("check"):  # ArviZ swaps the warning filters
             problems = convergence_problems(idata)
             held = held_by_priors(prefit.posterior.plan, np.concatenate(parameter_draws(idata)))
         if error > MOST_QUADRATURE_ERROR:
