@@ -257,12 +257,12 @@ def test_stand_ins_give_the_whole_cohorts_sum():
     point, rng = Point(model, cohort), np.random.default_rng(1)
 
     def draw():
-        return point.vector + np.r_[0, 0, rng.normal(0, 0.02, len(point.vector) - 2)]
+        return point.vector + np.r_[0, 0, rng.normal(0, 0.04, len(point.vector) - 2)]
 
     few, fresh = stand_ins.choose_stand_ins(point.arrays, draw), [draw() for _ in range(20)]
     assert len(few.subjects) <= 128
     whole = stand_ins.entry_terms(point.arrays)(fresh).sum(axis=1)
-    assert whole.std() > 1
+    assert whole.std() > 3
     assert np.std(stand_ins.entry_terms(few.of(point.arrays))(fresh) @ few.weights - whole) < 0.02
 
 

@@ -33,12 +33,16 @@ def test_page_runs(page, tmp_path, monkeypatch, request):
     plt.switch_backend("agg")
     request.addfinalizer(lambda: plt.close("all"))
     namespace = {"__name__": "__main__"}
+    arviz_figures = set()  # ArviZ switches off the spare cells of its grids
     with capped():
         for block in python_blocks(page):
+            before = set(plt.get_fignums())
             exec(compile(block, page, "exec"), namespace)
+            if "az.plot_" in block:
+                arviz_figures |= set(plt.get_fignums()) - before
         for number in plt.get_fignums():
-            figure = plt.figure(number)
-            assert all(ax.has_data() for ax in figure.axes if ax.axison)
+            figure, of_arviz = plt.figure(number), number in arviz_figures
+            assert all(ax.has_data() for ax in figure.axes if ax.axison or not of_arviz)
             figure.savefig(f"figure{number}.png")
 
 
