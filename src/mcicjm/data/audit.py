@@ -12,7 +12,7 @@ import pandas as pd
 
 from mcicjm.data.cohort import Cohort, require_cohort
 from mcicjm.data.columns import counted
-from mcicjm.data.extremes import placeholders, wild_values
+from mcicjm.data.extremes import is_genuine, placeholders, wild_values
 from mcicjm.data.limits import Readings
 from mcicjm.data.outcomes import CENSORED
 from mcicjm.data.records import TABLES
@@ -102,7 +102,7 @@ def _markers(cohort: Cohort) -> Iterator[tuple[str, Readings]]:
 
 def _value(readings: Readings) -> np.ndarray:
     """The observed readings, with a censored one at its limit."""
-    return np.where(np.isfinite(readings.upper), readings.upper, readings.lower)[readings.observed]
+    return readings.at_limit[readings.observed]
 
 
 def _of_visits(cohort: Cohort, rows: np.ndarray) -> int:
@@ -252,7 +252,7 @@ def _quickening_visits(cohort: Cohort, name: str, readings: Readings) -> Iterato
 
 def _extremes(cohort: Cohort, table: str, name: str, values: np.ndarray) -> Iterator[Finding]:
     rows = placeholders(values) | wild_values(values)
-    if rows.any() and cohort.genuine is not True and name not in (cohort.genuine or ()):
+    if rows.any() and not is_genuine(name, cohort.genuine):
         who = (
             np.unique(cohort.visit_subject[rows]) if table == "measurements" else rows.nonzero()[0]
         )

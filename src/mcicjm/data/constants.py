@@ -17,6 +17,8 @@ class Constancy(NamedTuple):
     ----------
     row
         For each group, a row that has a value, or else any of its rows, or -1 if it has none.
+    known
+        For each group, whether it has a value.
     differs
         The rows whose value is not that one.
     gaps
@@ -24,6 +26,7 @@ class Constancy(NamedTuple):
     """
 
     row: np.ndarray
+    known: np.ndarray
     differs: np.ndarray
     gaps: np.ndarray
 
@@ -33,8 +36,8 @@ class Constancy(NamedTuple):
         row, rows = np.full(count, -1), np.arange(len(group))[::-1]
         for chosen in (rows, rows[codes[rows] >= 0]):
             row[group[chosen]] = chosen
-        own = codes[row[group]]
-        return cls(row, (codes != own) & (codes >= 0), (codes != own) & (codes < 0))
+        own, known = codes[row[group]], np.bincount(group[codes >= 0], minlength=count) > 0
+        return cls(row, known, (codes != own) & (codes >= 0), (codes != own) & (codes < 0))
 
     @property
     def is_repeated(self) -> bool:
@@ -50,6 +53,6 @@ def one_row_each(column: Column, constancy: Constancy) -> pd.Series:
 def repeated_values(column: Column, group: np.ndarray, count: int) -> pd.Series | None:
     """Each group's one value. Any gap rules this out, because nothing is carried forward."""
     constancy = Constancy.of(column, group, count)
-    if not constancy.is_repeated or (constancy.row < 0).any():
-        return None
-    return None if (column.codes() < 0).any() else one_row_each(column, constancy)
+    return (
+        one_row_each(column, constancy) if constancy.is_repeated and constancy.known.all() else None
+    )

@@ -13,7 +13,7 @@ import pandas as pd
 from mcicjm.data.checking import ENTRY_TIME, Options, check_choice, check_names, check_tables
 from mcicjm.data.columns import DATE_AS_TEXT, Column, counted, number
 from mcicjm.data.endings import Dates, Days, Ending, find_ending
-from mcicjm.data.extremes import wild_values
+from mcicjm.data.extremes import is_genuine, wild_values
 from mcicjm.data.outcomes import CENSORED, event_name, read_results
 from mcicjm.data.records import TABLES, Records, tally
 from mcicjm.data.tables import Table, open_tables, respelt
@@ -87,7 +87,7 @@ class _Calendar:
         elif (~gaps).sum() >= 5 and column.table != "closing":
             self.whole.append(str(column))
         numbers = np.where(gaps, np.nan, days.astype(np.int64))
-        if self.genuine is not True and column.name not in (self.genuine or ()):
+        if not is_genuine(column.name, self.genuine):
             _refuse_placeholders(column, days, numbers)
         return numbers + self.by_hour * ((moments - days) / np.timedelta64(1, "D"))
 

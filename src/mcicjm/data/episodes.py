@@ -14,6 +14,7 @@ from mcicjm.data.constants import Constancy, one_row_each
 from mcicjm.data.joining import join_visits
 from mcicjm.data.outcomes import CENSORED, read_status
 from mcicjm.data.pauses import NOT_AT_RISK, refuse_events_in_pauses
+from mcicjm.data.ragged import ordered_key
 from mcicjm.data.records import Lifted, Records, Rows, tally
 from mcicjm.data.tables import Table, is_single_precision
 from mcicjm.data.times import ROUNDING, SINGLE_ROUNDING, snap
@@ -108,9 +109,11 @@ def refuse_empty_episodes(records: Records, name: str) -> None:
         records.visits,
         records.lifted.rows,
     )
-    key, known = visits.subject + 1j * visits.time, ~column.missing
+    key, known = ordered_key(visits.subject, visits.time), ~column.missing
     begun = pd.Series(known).groupby(visits.subject).cummax().to_numpy()
-    empty = begun & np.isin(key, starts.subject + 1j * starts.time) & ~np.isin(key, key[known])
+    empty = (
+        begun & np.isin(key, ordered_key(starts.subject, starts.time)) & ~np.isin(key, key[known])
+    )
     replace(column, table="episodes").refuse(
         empty,
         "is missing",

@@ -14,6 +14,11 @@ _GAP, _LOG_GAP, _WIDE_LOG_GAP, _MANY_FOLD = 3.0, 0.75, 2.5, 15
 _FEWEST, _MOST_WILD = 20, 0.05
 
 
+def is_genuine(name: str, genuine: tuple[str, ...] | bool) -> bool:
+    """Whether ``genuine=`` vouches for a column."""
+    return genuine if isinstance(genuine, bool) else name in genuine
+
+
 def is_code(values: np.ndarray) -> np.ndarray:
     """Which values are written like a placeholder, such as 999 or -99."""
     return np.isin(values.round(2), _CODES) & np.isclose(values, values.round(2), 1e-7, 0)

@@ -40,6 +40,11 @@ class Readings:
         return ~np.isnan(self.lower)
 
     @property
+    def at_limit(self) -> np.ndarray:
+        """Each reading as one number: a censored one at its upper bound, if that is finite."""
+        return np.where(np.isfinite(self.upper), self.upper, self.lower)
+
+    @property
     def exact(self) -> np.ndarray:
         """Whether the visit has a reading that is a single value."""
         return self.lower == self.upper

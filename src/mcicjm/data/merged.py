@@ -47,9 +47,8 @@ def records_from_table(frame: Any, exams: Any, options: Options) -> Records:
             filled[roles.result].to_numpy(),
             filled.drop(columns=roles.of("exams")[1:]),
         )
-        of_exams = [
-            x for x in others if x not in _of_rows(options) and not np.any(others[x] > is_exam)
-        ]
+        of_rows = _of_rows(options)
+        of_exams = [x for x in others if x not in of_rows and not np.any(others[x] > is_exam)]
         maybe = [name for name in copied if (table[name].missing | is_exam).all()]
         exams = rows.loc[is_exam, [*roles.of("exams"), *of_exams, *maybe]]
         # Where every row is an exam, nothing says which columns are the exams' alone.

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mcicjm.data.outcomes import CENSORED
-from mcicjm.data.ragged import rows_of
+from mcicjm.data.ragged import ordered_key, rows_of
 from mcicjm.data.records import Records
 from mcicjm.errors import DataError, first_few
 
@@ -32,9 +32,9 @@ class Pauses(NamedTuple):
 
     def hold(self, subject: np.ndarray, time: np.ndarray) -> np.ndarray:
         """Whether each of these subjects is in a pause at its time."""
-        key = subject + 1j * time
-        begun = np.searchsorted(self.subject + 1j * self.start, key)
-        return begun > np.searchsorted(self.subject + 1j * self.stop, key)
+        key = ordered_key(subject, time)
+        begun = np.searchsorted(ordered_key(self.subject, self.start), key)
+        return begun > np.searchsorted(ordered_key(self.subject, self.stop), key)
 
     def at_risk(self, entry: np.ndarray, end: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The starts and stops of what these pauses leave of each subject's (entry, end]."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 
@@ -21,3 +23,10 @@ def rows_of(groups: np.ndarray, chosen: np.ndarray) -> tuple[np.ndarray, np.ndar
     starts = starts_of(groups, chosen.max(initial=-1) + 1)
     place, rank = ranks_of(np.diff(starts)[chosen])
     return starts[chosen][place] + rank, place
+
+
+def ordered_key(case: np.ndarray, time: Any) -> np.ndarray:
+    """One array that sorts by case and then by time, exactly: NumPy orders complex numbers so."""
+    key = np.empty(np.broadcast(case, time).shape, complex)
+    key.real, key.imag = case, time
+    return key

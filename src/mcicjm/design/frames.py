@@ -12,6 +12,7 @@ import pandas as pd
 
 from mcicjm.data import Cohort
 from mcicjm.data.episodes import refuse_empty_episodes
+from mcicjm.data.ragged import ordered_key as ordered_key
 from mcicjm.data.ragged import ranks_of as ranks_of
 from mcicjm.data.ragged import starts_of as starts_of
 from mcicjm.errors import DataError, ModelError, first_few
@@ -44,13 +45,6 @@ class Clock(NamedTuple):
 def label(value: Any) -> str:
     """A level's name, the same whether it came as 2, 2.0 or "2"."""
     return value if isinstance(value, str) else f"{float(value):.15g}"
-
-
-def ordered_key(case: np.ndarray, time: Any) -> np.ndarray:
-    """One array that sorts by case and then by time, exactly: NumPy orders complex numbers so."""
-    key = np.empty(np.broadcast(case, time).shape, complex)
-    key.real, key.imag = case, time
-    return key
 
 
 @dataclass(frozen=True)

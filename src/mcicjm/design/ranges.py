@@ -74,7 +74,7 @@ def numeric_columns(
         try:
             if name in columns:
                 readings, table = cohort.readings(name), "measurements"
-                values = np.where(np.isfinite(readings.upper), readings.upper, readings.lower)
+                values = readings.at_limit
                 values[readings.censored & (not censored)] = np.nan
             else:
                 table, series = cohort.variable(name)

@@ -13,7 +13,7 @@ import pandas as pd
 from mcicjm.data import Cohort
 from mcicjm.data.audit import clock_findings
 from mcicjm.data.columns import counted
-from mcicjm.data.extremes import is_code, placeholders, wild_values
+from mcicjm.data.extremes import is_code, is_genuine, placeholders, wild_values
 from mcicjm.data.repeats import tied
 from mcicjm.design.expressions import variable_name
 from mcicjm.design.extrapolation import warn
@@ -97,7 +97,7 @@ def _suspects(
         visits = pd.Series(cohort.visit_time, cohort.visit_subject)
         columns += [(roles.time, visits)] * bool(not design.hazards or (visits < 0).any())
     for name, values in columns:
-        if name not in {*coded, *(cohort.genuine or ())}:
+        if name not in coded and not is_genuine(name, cohort.genuine):
             yield name, values, name in robust
 
 
@@ -109,7 +109,7 @@ def _refuse_pooled_tests(design: Design, cohort: Cohort) -> None:
         column = response.variables[0]
         if column not in of_visits or design.markers[marker].family.labels() is not None:
             continue
-        if response.compares or cohort.genuine is True or column in (cohort.genuine or ()):
+        if response.compares or is_genuine(column, cohort.genuine):
             continue
         readings = cohort.readings(column)
         rows = np.flatnonzero(readings.exact)
